@@ -1,0 +1,1 @@
+"""Boxes, dtypes, pieces and checkpoints: the values that every other stage passes on."""

@@ -1,0 +1,73 @@
+"""Everything that is known of a checkpoint before its weights are read."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ray_reshard.core.arrays import Ints
+from ray_reshard.core.dtypes import BYTE
+from ray_reshard.core.mesh import Mesh
+from ray_reshard.core.placement import Placement
+from ray_reshard.core.sources import MemorySource, Source
+from ray_reshard.core.tensor import Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Comparison:
+    """Two tensors of one shape and dtype whose bytes are compared before the commit.
+
+    The run stops unless they are equal, or with `equal=False` unless they differ. `problem`
+    is the whole message for that case.
+    """
+
+    first: Tensor
+    second: Tensor
+    problem: str
+    equal: bool = True
+
+
+@dataclass(slots=True)
+class Checkpoint:
+    """Readers fill one in. Later stages use `dataclasses.replace`, and only add to `sources`."""
+
+    format: str
+    url: str
+    sources: list[Source] = field(default_factory=list)
+    """Pieces name their source by its place in this list."""
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    """Under flat, dotted names, in the order of their bytes in the source."""
+    values: dict[str, Any] = field(default_factory=dict)
+    """None, bool, int, float, str and bytes, and lists, tuples, sets and dicts of them."""
+    opaque: dict[str, Tensor] = field(default_factory=dict)
+    """The torch.save bytes of items that are no tensors. A name may be in `values` as well."""
+    skipped: dict[str, str] = field(default_factory=dict)
+    """What the source holds and no target can, each with the reason."""
+    paths: dict[str, tuple[str | int, ...]] = field(default_factory=dict)
+    """The keys that lead to a flat name in the nested state, where it was nested."""
+    side_files: dict[str, Tensor] = field(default_factory=dict)
+    """The bytes of the config, the tokenizer and their kin, by file name."""
+    config: dict[str, Any] | None = None
+    """A Hugging Face config.json, as found, given or derived from a trainer's arguments."""
+    naming: str | None = None
+    """The trainer whose conventions the tensors follow, if not Hugging Face's."""
+    mesh: Mesh | None = None
+    placements: dict[str, Placement] = field(default_factory=dict)
+    """How the source is cut, where its format says."""
+    head_copies: dict[str, str] = field(default_factory=dict)
+    """Tied tensors that only a layout needs, each with the name of its original."""
+    comparisons: list[Comparison] = field(default_factory=list)
+    predictions: Ints | None = None
+    """Rows of source, offset, length and signed xxh3-64 of bytes that a reader did not fetch.
+
+    Each vouches for the pieces behind it, up to the next row. Tasks check what they rely on.
+    """
+
+    def add_source(self, source: Source) -> int:
+        self.sources.append(source)
+        return len(self.sources) - 1
+
+    def bytes_of(self, source: Source) -> Tensor:
+        """Add a source, and return all of it as a tensor of bytes."""
+        return Tensor.stored(self.add_source(source), 0, (source.size,), BYTE)
+
+    def literal(self, name: str, data: bytes) -> Tensor:
+        return self.bytes_of(MemorySource(name, data))

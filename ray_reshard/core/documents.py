@@ -1,0 +1,58 @@
+"""JSON and YAML files, checked against a type."""
+
+from typing import Any, TypeVar
+
+import msgspec
+
+from ray_reshard.core.errors import DamagedCheckpointError, ReshardError
+
+T = TypeVar("T")
+
+MAX_YAML_BYTES = 16 << 20
+
+
+def parse_json(data: bytes, kind: type[T], url: str) -> T:
+    """Parse a checkpoint's small JSON file as Python's writers make it, NaN included."""
+    import json
+
+    try:
+        return msgspec.convert(json.loads(data), kind)
+    except (ValueError, msgspec.ValidationError, RecursionError) as error:
+        raise DamagedCheckpointError(
+            f"{url} is not the JSON that was expected: {error}. Copy the file again."
+        ) from None
+
+
+def parse_yaml(data: bytes, kind: type[T], url: str, error_type: type[ReshardError]) -> T:
+    """Parse a file that a user wrote. Errors name the line or the key."""
+    return check_document(load_yaml(data, url, error_type), kind, url, error_type)
+
+
+def check_document(document: object, kind: type[T], url: str, error_type: type[ReshardError]) -> T:
+    try:
+        return msgspec.convert(document, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise error_type(f"{url}: {error}. Correct that key.") from None
+
+
+def load_yaml(data: bytes, url: str, error_type: type[ReshardError]) -> Any:
+    import yaml
+
+    class Loader(yaml.SafeLoader):
+        def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+            seen = set()
+            for key, _ in node.value:
+                if isinstance(key, yaml.ScalarNode):
+                    if key.value in seen:
+                        problem = f"the key {key.value!r} is given twice"
+                        raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                    seen.add(key.value)
+            return super().construct_mapping(node, deep)
+
+    if len(data) > MAX_YAML_BYTES:
+        raise error_type(f"{url} has {len(data):,} bytes; the limit is {MAX_YAML_BYTES:,}.")
+    try:
+        return yaml.load(data, Loader)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        problem = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
+        raise error_type(f"{url} is not valid YAML: {problem}") from None

@@ -1,0 +1,66 @@
+"""Where the bytes of pieces come from."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+ZEROS = -1
+"""The source number of a piece that is all zeros."""
+
+
+class Reader(Protocol):
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        """Fill the whole buffer, or raise. Several threads may call this at once."""
+
+    def close(self) -> None: ...
+
+
+class Source(Protocol):
+    """Bytes that can be read by range. Sources are pickled to workers."""
+
+    @property
+    def url(self) -> str:
+        """What messages call it."""
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def version(self) -> str:
+        """A text that changes when the bytes do."""
+
+    @property
+    def remote(self) -> bool:
+        """Whether a read is a round trip, so that reads should be few, large and concurrent."""
+
+    def open(self) -> Reader: ...
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class MemorySource:
+    """Bytes that the driver already holds."""
+
+    url: str
+    data: bytes | memoryview
+
+    @property
+    def size(self) -> int:
+        return len(self.data)
+
+    @property
+    def version(self) -> str:
+        import xxhash
+
+        return xxhash.xxh3_64_hexdigest(self.data)
+
+    @property
+    def remote(self) -> bool:
+        return False
+
+    def open(self) -> "MemorySource":
+        return self
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        buffer[:] = memoryview(self.data)[offset : offset + len(buffer)]
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,1 @@
+"""One module or folder per format: metadata in, file images out."""

@@ -1,0 +1,31 @@
+"""Making one checkpoint of files that were read apart."""
+
+from dataclasses import replace
+
+from ray_reshard.core.checkpoint import Checkpoint
+from ray_reshard.core.sources import ZEROS
+from ray_reshard.core.tensor import Tensor
+
+
+def adopt(checkpoint: Checkpoint, part: Checkpoint) -> dict[str, Tensor]:
+    """Take over a part's sources and plain values, and return its tensors, renumbered."""
+    first = len(checkpoint.sources)
+    checkpoint.sources += part.sources
+    checkpoint.paths |= part.paths
+    checkpoint.skipped |= part.skipped
+    for name, value in part.values.items():
+        # By repr, so that NaN equals itself and 1 does not equal True.
+        if repr(checkpoint.values.setdefault(name, value)) != repr(value):
+            checkpoint.skipped[name] = "it differs from file to file"
+    for name in checkpoint.skipped.keys() & checkpoint.values.keys():
+        del checkpoint.values[name]
+    return {name: _renumbered(tensor, first) for name, tensor in part.tensors.items()}
+
+
+def _renumbered(tensor: Tensor, first: int) -> Tensor:
+    if first == 0:
+        return tensor
+    pieces = tensor.pieces.copy()
+    source = pieces.source
+    source[source != ZEROS] += first
+    return replace(tensor, pieces=pieces)

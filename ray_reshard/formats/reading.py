@@ -1,0 +1,91 @@
+"""Recognising a source and reading its metadata."""
+
+import re
+
+from ray_reshard.core.checkpoint import Checkpoint
+from ray_reshard.core.documents import MAX_YAML_BYTES, parse_yaml
+from ray_reshard.core.errors import (
+    DamagedCheckpointError,
+    LayoutError,
+    UnsupportedError,
+    UsageError,
+    some_names,
+)
+from ray_reshard.formats.bare import read_bare
+from ray_reshard.formats.entries import FolderReader, ReadOptions
+from ray_reshard.formats.side_files import add_side_files
+from ray_reshard.formats.table import FOLDER_READERS, LAYOUT_READERS, file_reader
+from ray_reshard.layout.arrangement import Layout
+from ray_reshard.layout.rules import RuleLayout
+from ray_reshard.layout.spec import LayoutSpec
+from ray_reshard.storage.folder import Folder
+from ray_reshard.storage.store import Store, StoredFile
+
+# Naming one of these means its folder.
+_DESCRIBES_FOLDER = re.compile(r".*\.index\.json|manifest\.json|.*\.metadata")
+
+
+def read_layout(file: StoredFile) -> Layout:
+    for reader in LAYOUT_READERS:
+        if file.name.lower().endswith(reader.suffixes) and (layout := reader.read(file)):
+            return layout
+    return read_rule_layout(file)
+
+
+def read_rule_layout(file: StoredFile) -> RuleLayout:
+    spec = parse_yaml(file.read_all(MAX_YAML_BYTES), LayoutSpec, file.url, LayoutError)
+    return RuleLayout(spec, file.url)
+
+
+def read_checkpoint(
+    store: Store, url: str, options: ReadOptions
+) -> tuple[Checkpoint, RuleLayout | None]:
+    """Return the checkpoint, and the layout file by which its ranks were joined, if one was."""
+    folder, layout = Folder.open(store, url), None
+    file = None if folder.files or folder.folders else store.stat(url)
+    if file is not None:
+        folder = Folder.open(store, url.rpartition("/")[0] or "/")
+    if file is not None and not _DESCRIBES_FOLDER.fullmatch(file.name):
+        checkpoint = _read_file(file, options)
+    else:
+        reader = recognise(folder)
+        if options.source_layout and not (reader and reader.takes_source_layout):
+            layout = read_rule_layout(options.source_layout)
+            checkpoint = read_bare(folder, layout)
+        elif reader is not None:
+            checkpoint = reader.read(folder, options)
+        else:
+            raise _no_checkpoint(folder)
+    add_side_files(checkpoint, folder)
+    return checkpoint, layout
+
+
+def recognise(folder: Folder) -> FolderReader | None:
+    names = [*folder.files, *(f"{name}/" for name in folder.folders)]
+    for reader in FOLDER_READERS:
+        if all(any(map(re.compile(mark).fullmatch, names)) for mark in reader.marks):
+            return reader
+    return None
+
+
+def _read_file(file: StoredFile, options: ReadOptions) -> Checkpoint:
+    if options.source_layout is not None:
+        raise UsageError(f"--source-layout describes a folder of ranks, but {file.url} is a file.")
+    reader = file_reader(file.name)
+    if reader is None:
+        raise UnsupportedError(
+            f"{file.url} has no suffix of a known checkpoint format. "
+            "Name the checkpoint's folder, or a file such as model.safetensors."
+        )
+    return reader.read(file)
+
+
+def _no_checkpoint(folder: Folder) -> DamagedCheckpointError:
+    names = [*folder.files, *folder.folders]
+    if not names:
+        return DamagedCheckpointError(f"{folder.url} does not exist, or is empty. Check the path.")
+    return DamagedCheckpointError(
+        f"{folder.url} is no checkpoint in a known format: it holds {some_names(names)}. If its "
+        "save has finished, name the folder with the weights, or describe files of ranks with "
+        "--source-layout."
+    )

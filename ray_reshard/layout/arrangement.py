@@ -1,0 +1,65 @@
+"""A checkpoint with a placement for every tensor: what a writer turns into files."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from ray_reshard.core import remap
+from ray_reshard.core.checkpoint import Checkpoint
+from ray_reshard.core.errors import LayoutError
+from ray_reshard.core.mesh import Mesh
+from ray_reshard.core.placement import CutError, Placement
+from ray_reshard.core.shard import Selection, Shard
+from ray_reshard.core.tensor import Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Arrangement:
+    """`mesh` numbers all the ranks. A placement may have a mesh of its own, on some of them."""
+
+    checkpoint: Checkpoint
+    mesh: Mesh
+    placements: Mapping[str, Placement]
+    stored_names: Mapping[str, str] = field(default_factory=dict)
+    """The names that rank files use, where those are not the global ones."""
+
+    @staticmethod
+    def on_one_rank(checkpoint: Checkpoint) -> "Arrangement":
+        ndims = {tensor.ndim for tensor in checkpoint.tensors.values()}
+        whole = {ndim: Placement.replicated(Mesh(), ndim) for ndim in ndims}
+        placements = {name: whole[tensor.ndim] for name, tensor in checkpoint.tensors.items()}
+        return Arrangement(checkpoint, Mesh(), placements)
+
+    def selections(self, name: str) -> tuple[tuple[int, Selection], ...]:
+        shape = self.checkpoint.tensors[name].shape
+        try:
+            return self.placements[name].selections(shape)
+        except CutError as error:
+            raise LayoutError(f"Tensor {name!r} of shape {list(shape)}: {error}.") from None
+
+    def padded(self, name: str) -> Tensor:
+        tensor, placement = self.checkpoint.tensors[name], self.placements[name]
+        if placement.pad_to == 1 or (axis := placement.first_cut) is None:
+            return tensor
+        return remap.pad(tensor, axis, placement.padded(tensor.shape)[axis])
+
+    def shards_by_rank(self) -> list[list[Shard]]:
+        """Return each rank's shards in the order that its file should keep.
+
+        That is the source's order, so that tasks read each range once, but with wider dtypes
+        first, so that every tensor of a packed file is aligned.
+        """
+        tensors = self.checkpoint.tensors
+        ranks: list[list[Shard]] = [[] for _ in range(self.mesh.size)]
+        for name in sorted(tensors, key=lambda name: -tensors[name].dtype.size):
+            selections = self.selections(name)
+            stored_name, tensor = self.stored_names.get(name, name), self.padded(name)
+            for rank, selection in selections:
+                ranks[rank].append(Shard(stored_name, tensor, selection))
+        return ranks
+
+
+class Layout(Protocol):
+    """A layout file, a preset at given degrees, or another framework's strategy file."""
+
+    def arrange(self, checkpoint: Checkpoint) -> Arrangement: ...

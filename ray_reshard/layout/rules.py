@@ -1,0 +1,132 @@
+"""A layout made of rules: from a layout file, or from a preset at given degrees."""
+
+import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from ray_reshard.core import limits
+from ray_reshard.core.checkpoint import Checkpoint
+from ray_reshard.core.errors import DamagedCheckpointError, LayoutError, some_names
+from ray_reshard.core.mesh import Mesh
+from ray_reshard.core.placement import Placement, Section
+from ray_reshard.core.tensor import Tensor
+from ray_reshard.layout.arrangement import Arrangement
+from ray_reshard.layout.join import join
+from ray_reshard.layout.patterns import FirstMatch
+from ray_reshard.layout.spec import LayoutSpec, Rule
+from ray_reshard.layout.spread import Only, Spreader
+
+log = logging.getLogger(__name__)
+
+
+class RuleLayout:
+    """`origin` is what messages call the layout."""
+
+    def __init__(self, spec: LayoutSpec, origin: str, *, warn_unused: bool = True) -> None:
+        self.spec, self.origin, self.mesh = spec, origin, Mesh.of(spec.mesh)
+        limits.require_at_most(self.mesh.size, limits.MAX_RANKS, "ranks", origin)
+        self._warn_unused = warn_unused
+        self._first_rule = FirstMatch([rule.match for rule in spec.rules])
+        self._spreader = Spreader(spec.spread, self.mesh, origin)
+        self._templates = [self._template(place, rule) for place, rule in enumerate(spec.rules)]
+        self._placements: dict[tuple[int, int, Only], Placement] = {}
+
+    def arrange(self, checkpoint: Checkpoint) -> Arrangement:
+        rules = self._rules_for(checkpoint.tensors)
+        only, stored_names = self._spreader.deal(checkpoint.tensors)
+        placements = {
+            name: self._placement(rules[name], tensor.ndim, only.get(name, ()))
+            for name, tensor in checkpoint.tensors.items()
+        }
+        return Arrangement(checkpoint, self.mesh, placements, stored_names)
+
+    def join_ranks(
+        self, ranks: Sequence[Mapping[str, Tensor]], file_of: Callable[[int], str]
+    ) -> tuple[dict[str, Tensor], dict[str, Placement]]:
+        """Return the global tensors of bare rank files, and how each is placed."""
+        local, only = self._spreader.gather(ranks, file_of)
+        rules = self._rules_for(local)
+        tensors, placements = {}, {}
+        for name, by_rank in local.items():
+            ndim = next(iter(by_rank.values())).ndim
+            placement = self._placement(rules[name], ndim, only.get(name, ()))
+            for rank in sorted(by_rank.keys() - {rank for rank, _ in placement.holders()})[:1]:
+                raise DamagedCheckpointError(
+                    f"Tensor {name!r} is in {file_of(rank)}, but {self.origin} does not put it "
+                    f"on rank {rank}. Correct the layout's 'only' or 'spread'."
+                )
+            tensors[name], placements[name] = join(name, placement, by_rank, file_of), placement
+        return tensors, placements
+
+    def _rules_for(self, names: Iterable[str]) -> dict[str, int]:
+        found = {name: self._first_rule(name) for name in names}
+        rules = {name: rule for name, rule in found.items() if rule is not None}
+        if unmatched := [name for name in found if name not in rules]:
+            raise LayoutError(
+                f"No rule of {self.origin} matches tensor {some_names(unmatched)}. Add a rule; "
+                'a last one of {match: "*"} replicates whatever is left.'
+            )
+        if self._warn_unused:
+            for place in sorted(set(range(len(self.spec.rules))) - set(rules.values())):
+                glob = self.spec.rules[place].match
+                log.warning("Rule %r of %s matches no tensor.", glob, self.origin)
+        return rules
+
+    def _placement(self, rule: int, ndim: int, dealt: Only) -> Placement:
+        key = (rule, ndim, dealt)
+        if key not in self._placements:
+            template = self._templates[rule]
+            self._placements[key] = replace(
+                template,
+                shard=((),) * ndim if self.spec.rules[rule].shard is None else template.shard,
+                storage=template.storage if ndim else (),
+                only=tuple(dict((*dealt, *template.only)).items()),
+            )
+        return self._placements[key]
+
+    def _template(self, place: int, rule: Rule) -> Placement:
+        where = f"{self.origin}: rules[{place}] ({rule.match!r})"
+        shard = tuple((on,) if isinstance(on, str) else tuple(on or ()) for on in rule.shard or ())
+        storage = () if rule.storage is None else (rule.storage,)
+        cutting = [*(axis for axes in shard for axis in axes), *storage]
+        for key, axes in (("storage", storage), ("shard", cutting), ("only", rule.only)):
+            if unknown := [axis for axis in axes if axis not in self.mesh.names]:
+                raise LayoutError(
+                    f"{where}: {key!r} names {some_names(unknown)}, but the mesh has the axes "
+                    f"{some_names(self.mesh.names)}."
+                )
+        used = [*cutting, *rule.only]
+        if repeated := {axis for axis in used if used.count(axis) > 1}:
+            raise LayoutError(
+                f"{where} uses mesh axis {some_names(repeated)} more than once in 'shard', "
+                "'storage' and 'only', so some elements would be on no rank. Use it once."
+            )
+        sections = _sections(rule, where)
+        if (sections or rule.pad_to > 1) and not any(shard):
+            raise LayoutError(
+                f"{where}: 'sections', 'heads' and 'pad_to' need a dimension that 'shard' cuts."
+            )
+        only = tuple((axis, self._indices(axis, at, where)) for axis, at in rule.only.items())
+        uneven = rule.uneven or self.spec.uneven
+        return Placement(self.mesh, shard, only, uneven, sections, rule.pad_to, storage)
+
+    def _indices(self, axis: str, given: int | list[int], where: str) -> tuple[int, ...]:
+        size = self.mesh.axes[axis]
+        indices = [given] if isinstance(given, int) else given
+        if not indices or not all(-size <= index < size for index in indices):
+            raise LayoutError(f"{where}: 'only' has {axis}: {given}, but that axis has {size}.")
+        return tuple(sorted({index % size for index in indices}))
+
+
+def _sections(rule: Rule, where: str) -> tuple[Section, ...]:
+    if rule.repeat and rule.heads is None:
+        raise LayoutError(f"{where}: 'repeat' needs 'heads', the number of heads to repeat.")
+    if rule.sections is None and rule.heads is None:
+        return ()
+    listed_heads = rule.heads if isinstance(rule.heads, list) else None
+    weights = rule.sections or listed_heads or [1]
+    heads = rule.heads if isinstance(rule.heads, list) else [rule.heads] * len(weights)
+    repeat = rule.repeat if isinstance(rule.repeat, list) else [rule.repeat] * len(weights)
+    if not len(weights) == len(heads) == len(repeat):
+        raise LayoutError(f"{where}: 'heads' and 'repeat' need one entry for each of 'sections'.")
+    return tuple(map(Section, weights, heads, repeat))

@@ -1,0 +1,1 @@
+"""From file images to tasks, with no I/O."""

@@ -1,0 +1,1 @@
+"""Moving the bytes: the copy kernel, the executors and the commit."""

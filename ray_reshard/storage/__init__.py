@@ -1,0 +1,1 @@
+"""Ranged reads, and parts written in place."""

@@ -1,0 +1,137 @@
+"""The contract that every kind of storage meets."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import ClassVar, Protocol, TypeVar
+
+from ray_reshard.core import limits
+from ray_reshard.core.errors import DamagedCheckpointError
+from ray_reshard.core.sources import Reader
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+CONCURRENT_REQUESTS = 32
+
+
+@dataclass(frozen=True, slots=True)
+class StoredFile:
+    """A file as it was when it was listed. Reading it fails if it has changed since."""
+
+    store: "Store"
+    url: str
+    size: int
+    version: str
+
+    @property
+    def name(self) -> str:
+        return self.url.rpartition("/")[2]
+
+    @property
+    def remote(self) -> bool:
+        return self.store.remote
+
+    def open(self) -> Reader:
+        return self.store.open(self)
+
+    def read(self, offset: int, length: int) -> bytes:
+        """Return a range, which is shorter than asked only at the end of the file."""
+        buffer = bytearray(max(0, min(length, self.size - offset)))
+        if buffer:
+            reader = self.open()
+            try:
+                reader.read_into(offset, memoryview(buffer))
+            finally:
+                reader.close()
+        return bytes(buffer)
+
+    def read_all(self, limit: int = limits.MAX_HEADER_BYTES) -> bytes:
+        limits.require_at_most(self.size, limit, "bytes", self.url)
+        return self.read(0, self.size)
+
+    def changed(self) -> DamagedCheckpointError:
+        return DamagedCheckpointError(
+            f"{self.url} changed or vanished while it was being read. "
+            "Wait until nothing writes to the source, then run again."
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Listing:
+    files: dict[str, StoredFile]
+    folders: list[str]
+
+
+class PartWriter(Protocol):
+    def write(self, part: int, offset: int, data: memoryview) -> str:
+        """Write bytes of a part, counted from 0, and return the receipt that `complete` needs.
+
+        A remote store takes each part whole. A local one takes it in any number of calls.
+        """
+
+    def close(self) -> None: ...
+
+
+class Upload(Protocol):
+    """A file in the making, which nobody sees under its name. It is pickled to workers."""
+
+    @property
+    def handle(self) -> str:
+        """What `Store.resume` needs to take it up again."""
+
+    def open(self) -> PartWriter: ...
+
+    def sync(self) -> None:
+        """Make what has been written durable."""
+
+    def complete(self, receipts: Sequence[str]) -> None:
+        """Make the file appear, whole, in place of any old one."""
+
+    def abort(self) -> None: ...
+
+
+class Store(ABC):
+    """Failures are StorageErrors that name the URL. A store is pickled to workers."""
+
+    remote: ClassVar[bool] = True
+    takes_parts: ClassVar[bool] = True
+    """If not, a file must be written from start to end through one PartWriter."""
+
+    def resolve(self, url: str) -> str:
+        """Return the form of a user's URL that workers can use, with no trailing slash."""
+        return url.rstrip("/")
+
+    @abstractmethod
+    def listing(self, url: str) -> Listing:
+        """Return what lies directly in a folder: nothing if there is no such folder."""
+
+    @abstractmethod
+    def stat(self, url: str) -> StoredFile | None:
+        """Return the file at a URL, or None if there is none or it is a folder."""
+
+    @abstractmethod
+    def open(self, file: StoredFile) -> Reader: ...
+
+    @abstractmethod
+    def put(self, url: str, data: bytes) -> None:
+        """Write a small file, durably and all at once."""
+
+    @abstractmethod
+    def delete(self, url: str) -> None:
+        """Remove a file, if it is there."""
+
+    @abstractmethod
+    def begin(self, url: str, size: int, staging_url: str) -> Upload:
+        """Start the file `url`. A store that stages by name uses `staging_url` meanwhile."""
+
+    @abstractmethod
+    def resume(self, url: str, handle: str) -> Upload: ...
+
+    def map(self, request: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        """Make a request for each item: concurrently, where each is a round trip."""
+        if not self.remote:
+            return list(map(request, items))
+        with ThreadPoolExecutor(CONCURRENT_REQUESTS) as pool:
+            return list(pool.map(request, items))

@@ -1,0 +1,44 @@
+"""From what a user typed to a store and a URL in it."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from ray_reshard.core.errors import ReshardError, UsageError
+from ray_reshard.storage.local import LocalStore
+from ray_reshard.storage.store import Store, StoredFile
+
+PathOrUrl = str | os.PathLike[str]
+StorageOptions = Mapping[str, Any]
+
+
+def locate(location: PathOrUrl, options: StorageOptions | None = None) -> tuple[Store, str]:
+    """`options` go to the fsspec file system."""
+    url = os.fspath(location)
+    if not url:
+        raise UsageError("A path is empty. Name a file, a folder or a URL.")
+    protocol, is_url, rest = url.partition("://")
+    protocol = protocol.lower()
+    store: Store
+    if not is_url or protocol == "file":
+        store = LocalStore()
+    elif protocol in ("s3", "s3a"):
+        from ray_reshard.storage.s3 import S3Store
+
+        store, url = S3Store(options or {}), f"s3://{rest}"
+    else:
+        from ray_reshard.storage.generic import GenericStore
+
+        store, url = GenericStore(protocol, options or {}), f"{protocol}://{rest}"
+    return store, store.resolve(url)
+
+
+def find_file(
+    location: PathOrUrl, option: str, options: StorageOptions | None = None
+) -> StoredFile:
+    """Return the file that a command-line option names."""
+    store, url = locate(location, options)
+    file = store.stat(url)
+    if file is None:
+        raise ReshardError(f"{option} names {url}, which is not a file. Check the path.")
+    return file
