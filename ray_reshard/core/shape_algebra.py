@@ -36,7 +36,7 @@ def from_right_products(products: Sequence[int]) -> Shape:
 
 def unify_products(first: Sequence[int], second: Sequence[int]) -> Shape:
     """Merge two lists of left products of one total: [2, 4, 16], [8, 16] give [2, 4, 8, 16]."""
-    if tuple(first[-1:]) != tuple(second[-1:]):
+    if (1, *first)[-1] != (1, *second)[-1]:
         raise NoRefinementError(f"{list(first)} and {list(second)} have different totals")
     return _merge_ascending(first, second)
 
@@ -48,7 +48,7 @@ def unify_shapes(first: Sequence[int], second: Sequence[int]) -> Shape:
 
 def expand_products(products: Sequence[int], by: Sequence[int]) -> Shape:
     """Merge two lists of right products, of which `by` may have the smaller total."""
-    if max(by, default=0) > max(products, default=0):
+    if max(by, default=1) > max(products, default=1):
         raise NoRefinementError(f"{list(by)} reaches past the total of {list(products)}")
     return _merge_ascending(products[::-1], by[::-1])[::-1]
 

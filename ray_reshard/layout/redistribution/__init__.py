@@ -1,0 +1,1 @@
+"""The collective steps that change the cut of a tensor on a live cluster."""
