@@ -175,7 +175,7 @@ def _numpy_number(value: Instance) -> Any:
     match value.args:
         case (Instance(args=(str(code), *_), state=(_, "<" | "|", *_)), payload):
             data = payload.data if type(payload) is Blob else payload
-            known = type(data) is bytes and re.fullmatch(r"b1|[iu][1248]|f[248]", code)
-            if known and len(data) == int(code[1]):
+            known = re.fullmatch(r"b1|[iu][1248]|f[248]", code)
+            if known and type(data) is bytes and len(data) == int(code[1]):
                 return np.frombuffer(data, f"<{code}")[0].item()
     return None

@@ -1,5 +1,38 @@
-"""Table entries."""
+"""PyTorch's formats and those of its trainers, read and written without torch."""
 
-from ray_reshard.formats.entries import Entry
+from ray_reshard.formats.entries import Entry, FileReader, FolderReader, Writer
 
-ENTRIES: tuple[Entry, ...] = ()
+DCP_FILES = r"__\d+_\d+\.distcp"
+DCP_SAFETENSORS_FILES = r"shard-(\d+)-model-(\d+)-of-(\d+)\.safetensors"
+RANK_FILES = r"rank-\d+\.pt"
+SAVED_FILES = r".*\.(?i:pt|pth|bin)"
+VERL_FILES = r"model_world_size_(\d+)_rank_(?P<rank>\d+)\.pt"
+ACCELERATE_FILES = r"pytorch_model_fsdp_0_rank(?P<rank>\d+)\.bin"
+
+ENTRIES: tuple[Entry, ...] = (
+    FolderReader((rf"\.metadata|{DCP_FILES}",), "pytorch.dcp_reader:read"),
+    FolderReader((DCP_SAFETENSORS_FILES,), "pytorch.dcp_safetensors:read"),
+    FolderReader((VERL_FILES,), "pytorch.trainers:read_verl"),
+    FolderReader((f"pytorch_model_fsdp_0/|{ACCELERATE_FILES}",), "pytorch.trainers:read_trainer"),
+    FolderReader((r".*_(model|optim)_states\.pt",), "pytorch.deepspeed:read_step"),
+    FolderReader((r"latest",), "pytorch.deepspeed:read_latest"),
+    FolderReader((r"manifest\.json", RANK_FILES), "pytorch.rank_files:read"),
+    FolderReader((rf"{SAVED_FILES}|.*\.bin\.index\.json",), "pytorch.files:read_folder"),
+    FileReader((".pt", ".pth", ".bin"), "pytorch.files:read_file"),
+    Writer(
+        "dcp",
+        "pytorch.dcp_writer:write",
+        files=DCP_FILES,
+        markers=r"\.metadata",
+        sharded=True,
+        holds=("values", "opaque"),
+    ),
+    Writer(
+        "torch",
+        "pytorch.files_writer:write",
+        files=rf"pytorch_model-\d+-of-\d+\.bin|{RANK_FILES}",
+        markers=r"pytorch_model\.bin(\.index\.json)?|manifest\.json",
+        sharded=True,
+        holds=("values",),
+    ),
+)

@@ -1,0 +1,109 @@
+"""Writing a PyTorch distributed checkpoint."""
+
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+
+from ray_reshard.core.box import Box
+from ray_reshard.core.errors import some_names
+from ray_reshard.core.shard import FileImage, Selection, Shard
+from ray_reshard.formats.entries import WriteOptions
+from ray_reshard.formats.pytorch import dcp_metadata
+from ray_reshard.formats.pytorch.dcp_metadata import Chunk, Entry, Item, Metadata
+from ray_reshard.formats.pytorch.nesting import paths_of, require_distinct
+from ray_reshard.formats.pytorch.saving import saved_shard, saved_value
+from ray_reshard.layout.arrangement import Arrangement
+
+log = logging.getLogger(__name__)
+
+# A loading rank reads each chunk that it touches whole.
+MAX_CHUNK_BYTES = 256 << 20
+_PER_RANK = re.compile(r"(?i)(?<![a-z])(rng|random_state|data_?loader|sampler|rank_?\d+)(?![a-z])")
+
+
+def write(arrangement: Arrangement, options: WriteOptions) -> list[FileImage]:
+    checkpoint = arrangement.checkpoint
+    names = dict.fromkeys([*checkpoint.opaque, *checkpoint.values, *checkpoint.tensors])
+    if per_rank := [name for name in names if _PER_RANK.search(name)]:
+        log.warning(
+            "%s may be the dataloader or RNG state of single ranks. It is copied as it is, and "
+            "may not fit another number of ranks.",
+            some_names(per_rank),
+        )
+    return dcp_images(arrangement)
+
+
+def dcp_images(
+    arrangement: Arrangement, *, prefix: str = "", planner_data: bool = True
+) -> list[FileImage]:
+    """Return the data files and then the metadata, each with `prefix` before its name.
+
+    The checkpoint's `opaque` and `values` become items of bytes, the former as they are.
+    """
+    checkpoint = arrangement.checkpoint
+    others = dict.fromkeys([*checkpoint.opaque, *checkpoint.values])
+    require_distinct([*checkpoint.tensors, *others])
+    files = [_DataFile(f"__{rank}_0.distcp") for rank in range(arrangement.mesh.size)]
+    metadata = Metadata()
+    for name in others:
+        if name in checkpoint.opaque:
+            metadata.others[name] = files[0].add([Shard.whole(name, checkpoint.opaque[name])])
+        else:
+            metadata.others[name] = files[0].add([saved_value(checkpoint.values[name])])
+    for name in checkpoint.tensors:
+        metadata.tensors[name] = _add_tensor(name, arrangement, files)
+    if planner_data:
+        metadata.paths = paths_of([*checkpoint.tensors, *others], checkpoint.paths)
+    return [
+        *(FileImage(prefix + file.name, file.segments) for file in files if file.segments),
+        FileImage(prefix + dcp_metadata.NAME, [dcp_metadata.encode(metadata)], marker=True),
+    ]
+
+
+class _DataFile:
+    def __init__(self, name: str) -> None:
+        self.name, self.size = name, 0
+        self.segments: list[bytes | Shard] = []
+
+    def add(self, segments: Sequence[bytes | Shard]) -> Item:
+        start = self.size
+        self.segments += segments
+        self.size += sum(part.nbytes if isinstance(part, Shard) else len(part) for part in segments)
+        return Item(self.name, start, self.size - start)
+
+
+def _add_tensor(name: str, arrangement: Arrangement, files: list[_DataFile]) -> Entry:
+    """Store each box once, with whichever of its holders has the least so far."""
+    selections, tensor = arrangement.selections(name), arrangement.padded(name)
+    boxes = _boxes(selections, tensor.dtype.size) or [(Box.of_shape(tensor.shape), [0])]
+    chunks = []
+    for box, holders in boxes:
+        file = min((files[rank] for rank in holders), key=lambda file: file.size)
+        shard = Shard(name, tensor, Selection.of_box(box))
+        chunks.append(Chunk(box.start, shard.shape, file.add(saved_shard(shard))))
+    return Entry(tensor.dtype, tensor.shape, chunks)
+
+
+@lru_cache(maxsize=256)
+def _boxes(
+    selections: tuple[tuple[int, Selection], ...], item_size: int
+) -> list[tuple[Box, list[int]]]:
+    holders: defaultdict[Box, list[int]] = defaultdict(list)
+    for rank, selection in selections:
+        for region in selection.regions:
+            holders[region.box].append(rank)
+    most = MAX_CHUNK_BYTES // item_size
+    return [(part, ranks) for box, ranks in holders.items() for part in _moderate(box, most)]
+
+
+def _moderate(box: Box, most: int) -> Iterator[Box]:
+    """Cut a box along its leading dimensions into parts of at most `most` elements."""
+    if box.size <= most:
+        yield box
+        return
+    axis = next(axis for axis, length in enumerate(box.shape) if length > 1)
+    step = max(1, most // (box.size // box.shape[axis]))
+    for start in range(box.start[axis], box.stop[axis], step):
+        yield from _moderate(box.with_range(axis, start, min(start + step, box.stop[axis])), most)

@@ -1,0 +1,83 @@
+"""Reading torch.save files: one, several with an index, or one for each rank."""
+
+import re
+
+from ray_reshard.core.checkpoint import Checkpoint
+from ray_reshard.core.errors import DamagedCheckpointError, UnsupportedError, some_names
+from ray_reshard.formats.entries import ReadOptions
+from ray_reshard.formats.index import read_indexed, refuse_lone_shard
+from ray_reshard.formats.pickles.state import flatten
+from ray_reshard.formats.pytorch import SAVED_FILES
+from ray_reshard.formats.pytorch.saved import Saved, is_tensor
+from ray_reshard.formats.safetensors import whole as safetensors
+from ray_reshard.storage.folder import Folder
+from ray_reshard.storage.store import StoredFile
+
+SINGLE = "pytorch_model.bin"
+INDEX = "pytorch_model.bin.index.json"
+TRAINER_STATE = (
+    r"(training_args|optimizer|scheduler|scaler|sampler|rng_state)(_\d+)?(_rank\d+)?\.(bin|pth?)"
+)
+
+
+def read_file(file: StoredFile) -> Checkpoint:
+    saved = Saved.open(file)
+    flat = flatten(saved.root, file.url, is_tensor)
+    if flat.skipped and not flat.tensors:
+        name, reason = next(iter(flat.skipped.items()))
+        raise UnsupportedError(
+            f"{file.url} holds no tensors by name; of its entry {name!r}, {reason}. Objects are "
+            "never unpickled. If it is a model, save its state_dict() instead."
+        )
+    return Checkpoint(
+        "torch",
+        file.url,
+        [file],
+        {name: saved.tensor(value, name) for name, value in flat.tensors.items()},
+        values=flat.values,
+        skipped=flat.skipped,
+        paths=flat.paths,
+    )
+
+
+def read_folder(folder: Folder, options: ReadOptions) -> Checkpoint:
+    """Read the model of a folder such as Hugging Face's, where safetensors files come first."""
+    has_model = SINGLE in folder.files or INDEX in folder.files
+    stem = "model(-.*)?" if has_model else ".*"
+    if folder.matching(rf"{stem}\.safetensors(\.index\.json)?"):
+        checkpoint = safetensors.read_folder(folder, options)
+    elif (file := _model_file(folder)).name.endswith(".json"):
+        checkpoint = read_indexed(folder, file, read_file)
+    else:
+        refuse_lone_shard(file, folder)
+        checkpoint = read_file(file)
+    skip_files(checkpoint, folder, TRAINER_STATE)
+    return checkpoint
+
+
+def skip_files(checkpoint: Checkpoint, folder: Folder, pattern: str) -> None:
+    """Name the files and folders of a trainer's state that are not read with the weights."""
+    for name in (*folder.files, *(f"{name}/" for name in folder.folders)):
+        if re.fullmatch(pattern, name):
+            checkpoint.skipped[name] = "the trainer's own state is not read with the weights"
+
+
+def _model_file(folder: Folder) -> StoredFile:
+    standard = [folder.files[name] for name in (SINGLE, INDEX) if name in folder.files]
+    indexes = [file for _, file in folder.matching(r".*\.bin\.index\.json")]
+    others = [
+        file for _, file in folder.matching(SAVED_FILES) if not re.match(TRAINER_STATE, file.name)
+    ]
+    candidates = standard or indexes or others
+    if not candidates:
+        raise DamagedCheckpointError(
+            f"{folder.url} has no file of weights: it holds {some_names(folder.files)}. "
+            "If its save has finished, name the folder or the file with the weights."
+        )
+    if len(candidates) > 1:
+        raise UnsupportedError(
+            f"{folder.url} holds {some_names([file.name for file in candidates])}, and no single "
+            f"index says how they belong together. Name one file, restore {INDEX} or "
+            "manifest.json, or describe files of ranks with --source-layout."
+        )
+    return candidates[0]

@@ -1,0 +1,30 @@
+"""The folders that verl, and Transformers' Trainer or accelerate, write for FSDP."""
+
+from ray_reshard.core.checkpoint import Checkpoint
+from ray_reshard.formats.entries import ReadOptions
+from ray_reshard.formats.pytorch import ACCELERATE_FILES, VERL_FILES, dcp_reader
+from ray_reshard.formats.pytorch.dtensors import read_ranks
+from ray_reshard.formats.pytorch.files import TRAINER_STATE, skip_files
+from ray_reshard.formats.pytorch.numbered import in_rank_order
+from ray_reshard.formats.side_files import add_side_files
+from ray_reshard.storage.folder import Folder
+
+
+def read_verl(folder: Folder, options: ReadOptions) -> Checkpoint:
+    found = folder.matching(VERL_FILES)
+    checkpoint = read_ranks(folder, in_rank_order(folder, found, int(found[0][0][1])), "verl")
+    skip_files(checkpoint, folder, r"(optim|extra_state)_world_size_\d+_rank_\d+\.pt")
+    if "huggingface" in folder.folders:
+        add_side_files(checkpoint, folder.subfolder("huggingface"))
+    return checkpoint
+
+
+def read_trainer(folder: Folder, options: ReadOptions) -> Checkpoint:
+    if "pytorch_model_fsdp_0" in folder.folders:
+        checkpoint = dcp_reader.read(folder.subfolder("pytorch_model_fsdp_0"), options)
+    else:
+        files = in_rank_order(folder, folder.matching(ACCELERATE_FILES))
+        checkpoint = read_ranks(folder, files, "torch")
+    skip_files(checkpoint, folder, TRAINER_STATE)
+    skip_files(checkpoint, folder, r"optimizer_\d+/|pytorch_model_fsdp_[1-9].*")
+    return checkpoint
