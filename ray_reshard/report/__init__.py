@@ -1,0 +1,1 @@
+"""What a plan will do, for people: as text, and as a page."""

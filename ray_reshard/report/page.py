@@ -1,0 +1,121 @@
+"""One self-contained page that draws a plan, for `plan --html`."""
+
+import base64
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import asdict
+from importlib.resources import files
+from string import Template
+from typing import Any
+
+from ray_reshard.core.checkpoint import Checkpoint
+from ray_reshard.core.sizes import format_size
+from ray_reshard.layout.arrangement import Arrangement
+from ray_reshard.layout.redistribution.cut import Cut
+from ray_reshard.report import wording
+from ray_reshard.report.explain import explain_group
+from ray_reshard.report.groups import Change, Group, group_tensors
+from ray_reshard.report.traffic import bytes_per_rank, traffic
+
+_MOST_PATTERNS = 4
+_MOST_COLOURS = 4
+
+
+def render(source: Checkpoint, arrangement: Arrangement, totals: Mapping[str, int]) -> str:
+    """Totals whose key has "bytes" or "memory" in it are shown as sizes."""
+    groups = group_tensors(source, arrangement)
+    changes = [change for group in groups for change in group.changes]
+    last = max((int(change.source.rank.max(initial=0)) for change in changes), default=0)
+    source_ranks = max(last + 1, source.mesh.size if source.mesh else 1)
+    cut = source.mesh or wording.counted(source_ranks, "rank")
+    data = {
+        "url": source.url,
+        "source": f"{cut} ({source.format} format)",
+        "target": str(arrangement.mesh),
+        "totals": [_total(key, value) for key, value in totals.items()],
+        "rankBytes": bytes_per_rank(changes, arrangement.mesh.size),
+        "traffic": asdict(traffic(changes, source_ranks, arrangement.mesh.size)),
+        "groups": [_card(group) for group in sorted(groups, key=_weight, reverse=True)],
+    }
+    style, script = _asset("page.css"), _asset("page.js")
+    return Template(_asset("page.html")).substitute(
+        style=style,
+        script=script,
+        style_hash=_digest(style),
+        script_hash=_digest(script),
+        # With no "<" in the data, no name can end its script element or open a comment.
+        data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
+    )
+
+
+def _asset(name: str) -> str:
+    return (files("ray_reshard.report") / name).read_text(encoding="utf-8")
+
+
+def _digest(text: str) -> str:
+    return base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
+
+
+def _total(key: str, value: int) -> tuple[str, str]:
+    is_size = "bytes" in key or "memory" in key
+    return key.replace("_", " "), format_size(value) if is_size else f"{value:,}"
+
+
+def _weight(group: Group) -> int:
+    """The bytes that the target stores of the group."""
+    change = group.example
+    return int(change.target.sizes.sum()) * change.dtype.size * len(group.names)
+
+
+def _card(group: Group) -> dict[str, Any]:
+    explanation, change = explain_group(group), group.example
+    count, shown = wording.counted(len(explanation.tensors), "tensor"), _dimensions(change)
+    notes = list(explanation.notes)
+    if len(explanation.shape) > 2:
+        notes.append(f"The pictures show dimensions {shown[0]} and {shown[1]}.")
+    return {
+        "names": explanation.tensors,
+        "patterns": explanation.patterns[:_MOST_PATTERNS],
+        "morePatterns": max(0, len(explanation.patterns) - _MOST_PATTERNS),
+        "summary": (
+            f"{count} of {explanation.dtype} {list(explanation.shape)}, "
+            f"{format_size(_weight(group))} in the target"
+        ),
+        "extent": _as_plane([explanation.shape[d] for d in shown], 1),
+        "source": {"text": explanation.source, "boxes": _boxes(change.source, shown)},
+        "target": {"text": explanation.target, "boxes": _boxes(change.target, shown)},
+        "notes": notes,
+        "variants": [
+            {"title": title, "rows": [wording.step_row(step) for step in steps]}
+            for title, steps in explanation.variants()
+        ],
+    }
+
+
+def _dimensions(change: Change) -> list[int]:
+    """Return the two dimensions that are cut most, or failing that the longest."""
+    shape = change.target.shape
+
+    def interest(dimension: int) -> tuple[int, int]:
+        starts = (cut.start[:, dimension].tolist() for cut in (change.source, change.target))
+        return len(set().union(*starts)), shape[dimension]
+
+    return sorted(sorted(range(len(shape)), key=interest, reverse=True)[:2])
+
+
+def _as_plane(values: list[int], filler: int) -> list[int]:
+    """A vector is drawn as one row, and a scalar as one element."""
+    return [filler, filler, *values][-2:]
+
+
+def _boxes(cut: Cut, shown: list[int]) -> list[list[Any]]:
+    """Return the top, left, bottom and right of each box, its holders, and the first few."""
+    holders: dict[tuple[int, ...], dict[int, None]] = {}
+    for rank, box in cut.boxes():
+        start, stop = ([corner[d] for d in shown] for corner in (box.start, box.stop))
+        holders.setdefault((*_as_plane(start, 0), *_as_plane(stop, 1)), {})[rank] = None
+    return [
+        [*corners, wording.rank_list([*ranks]), [*ranks][:_MOST_COLOURS]]
+        for corners, ranks in holders.items()
+    ]
