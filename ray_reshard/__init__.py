@@ -1,3 +1,50 @@
 """Convert model checkpoints between parallel layouts and formats, bit for bit."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ray_reshard.api.convert import Report, convert
+    from ray_reshard.api.converter import Converter
+    from ray_reshard.api.diff import Diff, diff
+    from ray_reshard.api.inspect import Inspection, inspect
+    from ray_reshard.api.layouts import layouts
+    from ray_reshard.api.load import load
+    from ray_reshard.api.plan import Plan, plan
+    from ray_reshard.core.errors import ReshardError
+
 __version__ = "0.1.0"
+__all__ = [
+    "Converter",
+    "Diff",
+    "Inspection",
+    "Plan",
+    "Report",
+    "ReshardError",
+    "convert",
+    "diff",
+    "inspect",
+    "layouts",
+    "load",
+    "plan",
+]
+
+_MODULES = {
+    "Converter": "api.converter",
+    "Diff": "api.diff",
+    "Inspection": "api.inspect",
+    "Plan": "api.plan",
+    "Report": "api.convert",
+    "ReshardError": "core.errors",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Import a name on first use, so that a command or a worker loads only what it runs."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES.get(name, f'api.{name}')}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

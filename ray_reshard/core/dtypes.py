@@ -26,7 +26,8 @@ class DType:
         if self.name.startswith(("bfloat", "float8")):
             import ml_dtypes  # Slow to import, and a plain copy never needs it.
 
-            return np.dtype(getattr(ml_dtypes, self.name))
+            scalar: type[np.generic] = getattr(ml_dtypes, self.name)
+            return np.dtype(scalar)
         return np.dtype(self.name)
 
 

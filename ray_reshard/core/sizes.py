@@ -28,3 +28,15 @@ def format_size(count: float) -> str:
             return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
         count /= 1024
     return f"{count:.1f} TiB"
+
+
+def parse_rate(rate: int | str, option: str) -> int:
+    """Return the bytes a second in `1.2GB/s`, `500MiB`, `10Gbit/s` or `10 Gbps`."""
+    text = str(rate).strip()
+    if in_bits := re.fullmatch(r"(.*?)((?i:bits?(/s)?)|bps|(?<=[KMGT])b/s)", text):
+        count = parse_size(in_bits[1], option) // 8
+    else:
+        count = parse_size(re.sub(r"(?i)/s$|ps$", "", text), option)
+    if count < 1:
+        raise UsageError(f"{option} is {rate!r}, but must be above zero.")
+    return count

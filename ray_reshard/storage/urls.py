@@ -34,11 +34,17 @@ def locate(location: PathOrUrl, options: StorageOptions | None = None) -> tuple[
 
 
 def find_file(
-    location: PathOrUrl, option: str, options: StorageOptions | None = None
+    location: PathOrUrl,
+    option: str,
+    options: StorageOptions | None = None,
+    folder_suffixes: tuple[str, ...] = (),
 ) -> StoredFile:
-    """Return the file that a command-line option names."""
+    """Return the file that an option names, or a folder's first with one of the suffixes."""
     store, url = locate(location, options)
     file = store.stat(url)
+    if file is None and folder_suffixes:
+        files = store.listing(url).files
+        file = next((files[name] for name in sorted(files) if name.endswith(folder_suffixes)), None)
     if file is None:
         raise ReshardError(f"{option} names {url}, which is not a file. Check the path.")
     return file

@@ -55,7 +55,7 @@ class TensorRecord(_Record):
     fusion: Fusion | None = None
 
 
-class Manifest(_Version):
+class Manifest(_Version, kw_only=True):
     mesh: dict[str, Count]
     submeshes: list[_Submesh] = []
     placements: list[_Placement]

@@ -1,0 +1,15 @@
+"""The `ray-reshard` command."""
+
+import os
+
+
+def main() -> None:
+    # numpy's BLAS would start a spinning thread per core, and we multiply no matrices.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    from ray_reshard.cli.main import program
+
+    program(prog_name="ray-reshard")
+
+
+if __name__ == "__main__":
+    main()

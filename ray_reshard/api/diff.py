@@ -1,0 +1,123 @@
+"""`diff`: where two checkpoints differ."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from ray_reshard.api.options import Options
+from ray_reshard.api.pipeline import open_source, predicting_first, resources_for
+from ray_reshard.core.checkpoint import Checkpoint
+from ray_reshard.core.errors import UsageError
+from ray_reshard.core.tensor import Tensor
+from ray_reshard.runtime.compare import Mismatch, Tolerance, check_comparisons, compare
+from ray_reshard.runtime.progress import shown, silent
+from ray_reshard.storage.urls import PathOrUrl, StorageOptions
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Difference:
+    """The last three fields are None unless elements were compared and found to differ."""
+
+    tensor: str
+    kind: Literal["only_in_a", "only_in_b", "shape", "dtype", "values"]
+    description: str
+    elements: int | None = None
+    first_index: tuple[int, ...] | None = None
+    largest_difference: float | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Diff:
+    equal: bool
+    tensors: int
+    bytes: int
+    differences: list[Difference]
+
+
+def diff(
+    a: PathOrUrl,
+    b: PathOrUrl,
+    *,
+    atol: float | None = None,
+    rtol: float | None = None,
+    a_layout: PathOrUrl | None = None,
+    b_layout: PathOrUrl | None = None,
+    ray: str | None = None,
+    memory: int | str | None = None,
+    a_storage: StorageOptions | None = None,
+    b_storage: StorageOptions | None = None,
+    progress: bool = False,
+) -> Diff:
+    """Compare the global tensors of two checkpoints, in any formats and layouts, by name.
+
+    Bits must be equal, unless `atol` or `rtol` is given: then |a - b| <= atol + rtol * |b|,
+    and dtypes may differ. `a_layout` and `b_layout` describe bare files of ranks.
+    """
+    tolerance = None if atol is None and rtol is None else Tolerance(atol or 0.0, rtol or 0.0)
+    if tolerance and not (tolerance.atol >= 0 and tolerance.rtol >= 0):
+        raise UsageError("--atol and --rtol cannot be negative.")
+    sides = [
+        (location, Options.among({"source_layout": layout, "source_storage": storage}))
+        for location, layout, storage in ((a, a_layout, a_storage), (b, b_layout, b_storage))
+    ]
+    options = Options.among({"ray": ray, "memory": memory})
+
+    def attempt(predict: bool) -> Diff:
+        first, second = (open_source(*side, predict=predict) for side in sides)
+        pairs = {
+            name: (tensor, second.tensors[name])
+            for name, tensor in first.tensors.items()
+            if name in second.tensors and tensor.shape == second.tensors[name].shape
+        }
+        with resources_for(options, shown if progress else silent) as resources:
+            for checkpoint in (first, second):
+                check_comparisons(checkpoint, resources)
+            found = compare(list(pairs.values()), (first, second), resources, tolerance)
+        mismatches = {name: found[place] for place, name in enumerate(pairs) if place in found}
+        names = first.tensors | second.tensors
+        differences = [
+            difference
+            for name in names
+            if (difference := _difference(name, first, second, mismatches.get(name), tolerance))
+        ]
+        compared = sum(tensor.nbytes for tensor, _ in pairs.values())
+        return Diff(
+            equal=not differences, tensors=len(names), bytes=compared, differences=differences
+        )
+
+    return predicting_first(attempt)
+
+
+def _difference(
+    name: str,
+    first: Checkpoint,
+    second: Checkpoint,
+    mismatch: Mismatch | None,
+    tolerance: Tolerance | None,
+) -> Difference | None:
+    a, b = first.tensors.get(name), second.tensors.get(name)
+    if b is None:
+        return Difference(tensor=name, kind="only_in_a", description=f"only in {first.url}")
+    if a is None:
+        return Difference(tensor=name, kind="only_in_b", description=f"only in {second.url}")
+    if a.shape != b.shape:
+        description = f"shape {list(a.shape)} against {list(b.shape)}"
+        return Difference(tensor=name, kind="shape", description=description)
+    values = None if mismatch is None else _of_values(name, a, mismatch)
+    if a.dtype == b.dtype or tolerance is not None:
+        return values
+    description = f"dtype {a.dtype} against {b.dtype}"
+    if values is None:
+        return Difference(tensor=name, kind="dtype", description=description)
+    return replace(values, kind="dtype", description=f"{description}; {values.description}")
+
+
+def _of_values(name: str, tensor: Tensor, mismatch: Mismatch) -> Difference:
+    return Difference(
+        tensor=name,
+        kind="values",
+        description=f"{mismatch.count:,} of {tensor.size:,} elements differ, the first at "
+        f"{list(mismatch.first_index)}; the largest difference is {mismatch.largest:.6g}",
+        elements=mismatch.count,
+        first_index=mismatch.first_index,
+        largest_difference=mismatch.largest,
+    )

@@ -1,0 +1,58 @@
+"""`load`: one rank's tensors in memory, with no converted copy."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from ray_reshard.api.options import Options
+from ray_reshard.api.pipeline import open_source, predicting_first, request_of, resources_for
+from ray_reshard.core.errors import UsageError
+from ray_reshard.runtime.arrays import read_arrays
+from ray_reshard.runtime.compare import check_comparisons
+from ray_reshard.runtime.progress import silent
+from ray_reshard.storage.urls import PathOrUrl, StorageOptions
+from ray_reshard.transform.prepare import prepare
+
+
+def load(
+    src: PathOrUrl,
+    *,
+    rank: int | None = None,
+    layout: PathOrUrl | Mapping[str, Any] | None = None,
+    tp: int | None = None,
+    pp: int | None = None,
+    ep: int | None = None,
+    fsdp: int | None = None,
+    source_layout: PathOrUrl | None = None,
+    model: PathOrUrl | None = None,
+    config: PathOrUrl | None = None,
+    fuse: bool | None = None,
+    dtype: str | None = None,
+    dequantize: bool = False,
+    include: Sequence[str] = (),
+    exclude: Sequence[str] = (),
+    transforms: Sequence[Mapping[str, Any]] = (),
+    memory: int | str | None = None,
+    source_storage: StorageOptions | None = None,
+) -> dict[str, NDArray[Any]]:
+    """Return what `convert` would put in one rank's file, reading only what that rank needs.
+
+    Without a layout or a degree, the tensors are whole. bfloat16 and fp8 are ml_dtypes' types.
+    `memory` bounds the buffers beside the result.
+    """
+    options = Options.among(locals())
+
+    def attempt(predict: bool) -> dict[str, NDArray[Any]]:
+        request = request_of(options)
+        arrangement = prepare(open_source(src, options, predict=predict), request)
+        checkpoint, ranks = arrangement.checkpoint, arrangement.mesh.size
+        if rank not in range(ranks) and not (rank is None and ranks == 1):
+            raise UsageError(f"rank is {rank}, but the layout has ranks 0 to {ranks - 1}.")
+        with resources_for(options, silent) as resources:
+            check_comparisons(checkpoint, resources)
+        shards = arrangement.shards_by_rank()[rank or 0]
+        arrays = read_arrays(shards, checkpoint.sources, checkpoint.predictions, resources.memory)
+        return {shard.name: array for shard, array in zip(shards, arrays, strict=True)}
+
+    return predicting_first(attempt)

@@ -1,0 +1,132 @@
+"""`plan`: what a conversion would cost, with nothing written."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from ray_reshard.api.options import Options
+from ray_reshard.api.pipeline import Conversion, lay_out
+from ray_reshard.core.errors import UsageError
+from ray_reshard.core.sizes import parse_rate
+from ray_reshard.planner.pacing import choose_pace, traffic_of
+from ray_reshard.planner.projection import Estimate, estimate, peak_memory
+from ray_reshard.planner.steps import Traffic
+from ray_reshard.planner.tasks import Planner
+from ray_reshard.runtime.executor import local_cores
+from ray_reshard.storage.urls import PathOrUrl, StorageOptions, locate
+
+if TYPE_CHECKING:
+    from ray_reshard.report.explain import Explanation
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Plan:
+    """`buffer_bytes` is what `memory` bounds. `peak_memory_bytes` adds Python and the metadata."""
+
+    source: str
+    source_format: str
+    format: str
+    mesh: dict[str, int]
+    tensors: int
+    files: int
+    tasks: int
+    bytes_to_read: int
+    bytes_to_write: int
+    read_requests: int
+    write_requests: int
+    buffer_bytes: int
+    peak_memory_bytes: int
+    estimate: Estimate | None
+    steps: "list[Explanation] | None"
+
+
+def plan(
+    src: PathOrUrl,
+    dst: PathOrUrl | None = None,
+    *,
+    to: str | None = None,
+    tp: int | None = None,
+    pp: int | None = None,
+    ep: int | None = None,
+    fsdp: int | None = None,
+    layout: PathOrUrl | Mapping[str, Any] | None = None,
+    source_layout: PathOrUrl | None = None,
+    model: PathOrUrl | None = None,
+    config: PathOrUrl | None = None,
+    fuse: bool | None = None,
+    dtype: str | None = None,
+    dequantize: bool = False,
+    include: Sequence[str] = (),
+    exclude: Sequence[str] = (),
+    transforms: Sequence[Mapping[str, Any]] = (),
+    max_shard_size: int | str | None = None,
+    ray: str | None = None,
+    memory: int | str | None = None,
+    source_storage: StorageOptions | None = None,
+    explain: bool = False,
+    html: PathOrUrl | None = None,
+    nodes: int | None = None,
+    bandwidth: int | str | None = None,
+) -> Plan:
+    """Plan a conversion from metadata. It takes the options of `convert`, and starts no Ray.
+
+    `dst` is never touched: it only says whether the target is remote, which by default it is
+    if the source is on S3. `html` is a file to write a page to. `nodes` and `bandwidth`, in
+    bytes a second for each, ask for an estimate of the time on a cluster.
+    """
+    options = Options.among(locals())
+    if (nodes is None) != (bandwidth is None) or (nodes is not None and nodes < 1):
+        raise UsageError("An estimate needs both --nodes, at least 1, and --bandwidth.")
+    rate = None if bandwidth is None else parse_rate(bandwidth, "--bandwidth")
+    memory_bytes, on_ray = options.memory_bytes, ray is not None or nodes is not None
+    conversion = lay_out(src, options)
+    checkpoint = conversion.arrangement.checkpoint
+    planner = Planner(conversion.images, checkpoint.sources, checkpoint.predictions)
+    store = None if dst is None else locate(dst)[0]
+    pace = choose_pace(
+        planner,
+        memory_bytes,
+        1 if on_ray else local_cores(),
+        remote_target=store.remote if store else checkpoint.url.startswith("s3://"),
+        whole_files=store is not None and not store.takes_parts,
+    )
+    runs = planner.divide(pace)
+    reads = traffic_of(planner.tasks(runs, pace.buffers))
+    writes = Traffic(len(planner.parts), planner.parts.nbytes)
+    totals = {
+        "tensors": len(checkpoint.tensors),
+        "files": len(conversion.images),
+        "tasks": len(runs),
+        "bytes_to_read": reads.nbytes,
+        "bytes_to_write": writes.nbytes,
+        "read_requests": reads.requests,
+        "write_requests": writes.requests,
+        "buffer_bytes": pace.concurrency * pace.buffers.total,
+        "peak_memory_bytes": peak_memory(planner, pace, ray=on_ray),
+    }
+    if html is not None:
+        _write_page(html, conversion, totals)
+    return Plan(
+        source=conversion.source.url,
+        source_format=conversion.source.format,
+        format=options.writer.name,
+        mesh=conversion.arrangement.mesh.axes,
+        estimate=estimate(reads, writes, len(runs), pace, nodes, rate) if nodes and rate else None,
+        steps=_steps(conversion) if explain else None,
+        **totals,
+    )
+
+
+def _steps(conversion: Conversion) -> "list[Explanation]":
+    from ray_reshard.report.explain import explain
+
+    return explain(conversion.source, conversion.arrangement)
+
+
+def _write_page(location: PathOrUrl, conversion: Conversion, totals: Mapping[str, int]) -> None:
+    from ray_reshard.report.page import render
+
+    store, url = locate(location)
+    if any(source.url == url for source in conversion.source.sources):
+        raise UsageError(f"--html names {url}, a file of the source. Choose another.")
+    store.put(url, render(conversion.source, conversion.arrangement, totals).encode())

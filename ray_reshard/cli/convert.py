@@ -1,0 +1,43 @@
+"""`ray-reshard convert`."""
+
+from typing import Any
+
+import click
+
+from ray_reshard.api.convert import convert
+from ray_reshard.cli import options
+from ray_reshard.cli.output import counted, echo, echo_json
+from ray_reshard.core.sizes import format_size
+
+_EXAMPLES = """\b
+Examples:
+  ray-reshard convert llama-70b tp8 --tp 8 --pp 2
+  ray-reshard convert s3://runs/step_900 final --to hf --dtype bf16
+  ray-reshard convert shards merged --source-layout layout.yaml
+"""
+
+
+@click.command(epilog=_EXAMPLES)
+@options.location("src")
+@options.location("dst")
+@options.target_options
+@options.source_options
+@click.option("--overwrite", is_flag=True, help="Replace the checkpoint in DST.")
+@click.option("--check-replicas", is_flag=True, help="Refuse replicas that differ.")
+@click.option("--check-finite", is_flag=True, help="Refuse NaN and infinity.")
+@options.executor_options
+@options.as_json
+def command(as_json: bool, **arguments: Any) -> None:
+    """Write SRC to the folder DST in another layout or format.
+
+    Both are paths or URLs (s3://, gs://, and as a source hf://). SRC's format is detected.
+    """
+    report = convert(**arguments, progress=True)
+    if as_json:
+        echo_json(report)
+    else:
+        echo(
+            f"Wrote {counted(report.tensors, 'tensor')} for {counted(report.ranks, 'rank')} to "
+            f"{report.target} as {report.format}: {format_size(report.bytes_written)} in "
+            f"{report.seconds:.1f} s."
+        )

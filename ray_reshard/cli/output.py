@@ -1,0 +1,45 @@
+"""Text and JSON for people and scripts."""
+
+import logging
+from collections.abc import Sequence
+
+import click
+import msgspec
+
+
+def printable(text: str) -> str:
+    """Names come from untrusted files, and must not steer the terminal."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+def echo(text: str) -> None:
+    click.echo(printable(text))
+
+
+def echo_json(result: object) -> None:
+    click.echo(msgspec.json.encode(result))
+
+
+def echo_table(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    echo("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+class MessageHandler(logging.Handler):
+    """Shows each warning once, even if the run had to plan twice."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._shown: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message = record.getMessage()
+        if message not in self._shown:
+            self._shown.add(message)
+            click.echo(f"{record.levelname.capitalize()}: {printable(message)}", err=True)

@@ -1,0 +1,66 @@
+"""`ray-reshard plan`."""
+
+from datetime import timedelta
+from typing import Any
+
+import click
+
+from ray_reshard.api.plan import Plan, plan
+from ray_reshard.cli import options
+from ray_reshard.cli.output import counted, echo, echo_json, echo_table
+from ray_reshard.core.mesh import Mesh
+from ray_reshard.core.sizes import format_size
+
+_EXAMPLES = """\b
+Examples:
+  ray-reshard plan llama-70b --tp 8 --explain
+  ray-reshard plan s3://runs/step_900 --tp 8 --nodes 16 --bandwidth 25Gbit/s
+"""
+
+
+@click.command(epilog=_EXAMPLES)
+@options.location("src")
+@options.location("dst", required=False)
+@options.target_options
+@options.source_options
+@options.executor_options
+@click.option("--explain", is_flag=True, help="Show the collectives that would do the same.")
+@options.path_option("--html", "Draw the plan on one self-contained page.")
+@click.option("--nodes", type=click.IntRange(min=1), metavar="N", help="Estimate for N nodes.")
+@click.option("--bandwidth", metavar="RATE", help="Of one node, as 1GB/s or 25Gbit/s.")
+@options.as_json
+def command(as_json: bool, **arguments: Any) -> None:
+    """Show what a conversion would read, write and hold.
+
+    Only metadata is read. DST is not touched: it says whether the target is remote.
+    """
+    result = plan(**arguments)
+    if as_json:
+        echo_json(result)
+        return
+    echo_table(_rows(result))
+    if result.steps is not None:
+        from ray_reshard.report.explain import describe
+
+        echo(f"\n{describe(result.steps)}")
+
+
+def _rows(result: Plan) -> list[tuple[str, str]]:
+    def traffic(nbytes: int, requests: int) -> str:
+        return f"{format_size(nbytes)} ({nbytes:,} bytes) in {counted(requests, 'request')}"
+
+    peak, buffers = format_size(result.peak_memory_bytes), format_size(result.buffer_bytes)
+    rows = [
+        ("source", f"{result.source} ({result.source_format})"),
+        ("target", f"{result.format}, {Mesh.of(result.mesh)}, {counted(result.files, 'file')}"),
+        ("tensors", f"{result.tensors:,}"),
+        ("read", traffic(result.bytes_to_read, result.read_requests)),
+        ("write", traffic(result.bytes_to_write, result.write_requests)),
+        ("tasks", f"{result.tasks:,}"),
+        ("peak memory", f"at most {peak} in one process, {buffers} of it buffers"),
+    ]
+    if estimate := result.estimate:
+        cluster = f"{counted(estimate.nodes, 'node')} at {format_size(estimate.bandwidth)}/s"
+        time = timedelta(seconds=round(estimate.seconds))
+        rows.append(("estimate", f"{time} on {cluster}; bottleneck: {estimate.bottleneck}"))
+    return rows

@@ -1,0 +1,83 @@
+"""How --memory is divided between tasks, and within one."""
+
+from dataclasses import dataclass
+
+from ray_reshard.core.errors import UsageError
+from ray_reshard.core.sizes import KIB, MIB, format_size
+
+DEFAULT_MEMORY = 256 * MIB
+LEAST_MEMORY = 64 * KIB
+
+# Local reads and writes go through blocks that stay in the processor's cache.
+BLOCK = 1 * MIB
+_REQUEST = 8 * MIB
+_LANES = 8
+# What the HTTP client holds for a request in flight, beside our buffer.
+_IN_FLIGHT = 1 * MIB
+
+
+@dataclass(frozen=True, slots=True)
+class Buffers:
+    """What one task may hold.
+
+    A task works in steps. Each fills up to `step` bytes of the target from ranges of about
+    `fetch` bytes, with up to `lanes` requests at once.
+    """
+
+    step: int
+    fetch: int
+    lanes: int
+    remote_source: bool
+    whole_parts: bool
+
+    @staticmethod
+    def within(
+        memory: int, tasks: int, *, remote_source: bool, whole_parts: bool, largest_part: int
+    ) -> "Buffers":
+        """Return the largest buffers with which that many tasks fit, or else fewer."""
+        if memory < LEAST_MEMORY:
+            raise UsageError(f"--memory must be at least {format_size(LEAST_MEMORY)}.")
+        least_step = largest_part if whole_parts else 0
+        if least_step + LEAST_MEMORY // 2 > memory:
+            raise UsageError(
+                f"--memory {format_size(memory)} cannot hold one upload part of "
+                f"{format_size(largest_part)}. Give at least {format_size(largest_part + MIB)}."
+            )
+        share = min(memory, max(memory // tasks, 2 * least_step, LEAST_MEMORY))
+        for_lanes = min(share * 3 // 8, share - least_step)
+        lanes = 1
+        if remote_source or whole_parts:
+            lanes = min(_LANES, max(1, for_lanes // (_REQUEST if remote_source else 4 * BLOCK)))
+        fetch = min(_REQUEST if remote_source else BLOCK, for_lanes // lanes // 2)
+        if remote_source and for_lanes >= _lane_bytes(_REQUEST, remote=True):
+            fetch, lanes = _REQUEST, min(_LANES, for_lanes // _lane_bytes(_REQUEST, remote=True))
+        step = share - lanes * _lane_bytes(fetch, remote=remote_source or whole_parts)
+        return Buffers(step, fetch, lanes, remote_source, whole_parts)
+
+    @property
+    def remote(self) -> bool:
+        return self.remote_source or self.whole_parts
+
+    @property
+    def total(self) -> int:
+        return self.step + self.lanes * _lane_bytes(self.fetch, remote=self.remote)
+
+    @property
+    def longest_row(self) -> int:
+        """Ranges are cut between rows, so one can be this much longer than `fetch`."""
+        return self.fetch // 8
+
+    @property
+    def gap(self) -> int:
+        """Ranges this close are read as one."""
+        return 64 * KIB if self.remote_source else 16 * KIB
+
+    @property
+    def request_cost(self) -> int:
+        """A request costs about as much time as this many bytes more."""
+        return MIB if self.remote_source else 16 * KIB
+
+
+def _lane_bytes(fetch: int, *, remote: bool) -> int:
+    """The range, a row more, as much again for casts, and the client's share."""
+    return fetch + fetch // 4 + (min(_IN_FLIGHT, fetch // 2) if remote else 0)

@@ -1,0 +1,86 @@
+"""Choosing the sizes of tasks and buffers, and counting what they will cost."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from ray_reshard.core.sizes import GIB, MIB
+from ray_reshard.planner.buffers import Buffers
+from ray_reshard.planner.steps import Traffic, steps_of, streams
+from ray_reshard.planner.tasks import Pace, Planner, Task
+
+_GOOD_REQUEST = 4.5 * MIB
+_FIRST_STEP = 16 * MIB
+_SAMPLES = 6
+_MANY_TASKS = 4096
+
+
+def traffic_of(tasks: Iterable[Task]) -> Traffic:
+    """Exact for remote sources. Local ranges are counted as if not streamed in blocks."""
+    traffic = Traffic()
+    for task in tasks:
+        if streams(task):
+            task = replace(task, buffers=replace(task.buffers, step=task.parts.nbytes, fetch=GIB))
+        for steps in steps_of(task, stream=False):
+            traffic += steps.traffic
+    return traffic
+
+
+def choose_pace(
+    planner: Planner, memory: int, cores: int, *, remote_target: bool, whole_files: bool = False
+) -> Pace:
+    """`cores` is how many tasks one process would like to run: 1 for a Ray worker."""
+    parts = planner.parts
+    total, largest_part = parts.nbytes, int((parts.stop - parts.start).max(initial=0))
+    remote_source = any(source.remote for source in planner.sources)
+
+    def pace_for(tasks: int, step: int | None = None) -> Pace:
+        buffers = Buffers.within(
+            memory,
+            tasks,
+            remote_source=remote_source,
+            whole_parts=remote_target,
+            largest_part=largest_part,
+        )
+        least = largest_part if remote_target else 0
+        buffers = replace(buffers, step=max(least, min(buffers.step, step or total, 2 * GIB), 4096))
+        small = buffers.step if buffers.remote else min(128 * MIB, total // 8 + 1)
+        task_bytes = max(small, min(total // _MANY_TASKS, 2 * GIB))
+        concurrency = max(1, min(tasks, memory // buffers.total))
+        return Pace(buffers, task_bytes, concurrency, whole_files)
+
+    if not (remote_source or remote_target):
+        return pace_for(cores)
+    # Waiting for a store needs no core, so more tasks overlap than there are cores.
+    most_tasks = 1 if cores == 1 else max(4, cores)
+    candidates, step = [], _FIRST_STEP
+    for tasks in sorted({1, min(2, most_tasks), most_tasks}, reverse=True):
+        largest = pace_for(tasks)
+        while step < largest.buffers.step:
+            candidates.append(pace_for(tasks, step))
+            step *= 2
+        candidates.append(largest)
+    return _first_good(planner, candidates)
+
+
+def _first_good(planner: Planner, candidates: list[Pace]) -> Pace:
+    """Return the smallest steps that neither read bytes again nor make small requests."""
+
+    def sample(pace: Pace) -> tuple[float, float]:
+        runs = planner.divide(replace(pace, task_bytes=pace.buffers.step, whole_files=False))
+        places = np.unique((np.arange(_SAMPLES) + 0.5) * len(runs) // _SAMPLES).astype(int)
+        runs = [runs[place] for place in places] if runs else []
+        traffic = traffic_of(planner.tasks(runs, pace.buffers))
+        average = traffic.average if pace.buffers.remote_source else _GOOD_REQUEST
+        return traffic.nbytes / max(1, sum(run.nbytes for run in runs)), average
+
+    wave = planner.parts.typical_wave()
+    whole_waves = [p for p in candidates if p.buffers.step >= wave or not p.buffers.whole_parts]
+    candidates = whole_waves or candidates[-1:]
+    best_reading, best_request = sample(candidates[-1])
+    for pace in candidates[:-1]:
+        reading, request = sample(pace)
+        if reading <= 1.25 * best_reading and request >= min(_GOOD_REQUEST, 0.8 * best_request):
+            return pace
+    return candidates[-1]

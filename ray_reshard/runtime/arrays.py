@@ -1,0 +1,59 @@
+"""Delivering shards to memory, along the same path as to files."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import accumulate
+
+import numpy as np
+
+from ray_reshard.core.arrays import Ints
+from ray_reshard.core.shard import FileImage, Shard
+from ray_reshard.core.sources import Source
+from ray_reshard.planner.buffers import DEFAULT_MEMORY
+from ray_reshard.planner.pacing import choose_pace
+from ray_reshard.planner.tasks import Planner
+from ray_reshard.runtime.elements import Array
+from ray_reshard.runtime.executor import ThreadExecutor
+from ray_reshard.runtime.kernel import CopyJob
+
+
+class ArraySink:
+    """Arrays of bytes that stand in for one file, in which they would follow each other."""
+
+    def __init__(self, sizes: Sequence[int]) -> None:
+        self.arrays = [np.empty(size, dtype=np.uint8) for size in sizes]
+        self._starts = list(accumulate(sizes, initial=0))
+
+    def open(self) -> "ArraySink":
+        return self
+
+    def write(self, part: int, offset: int, data: memoryview) -> str:
+        while len(data):
+            number = bisect_right(self._starts, offset) - 1
+            room = self.arrays[number][offset - self._starts[number] :][: len(data)]
+            room[:] = np.frombuffer(data[: len(room)], dtype=np.uint8)
+            data, offset = data[len(room) :], offset + len(room)
+        return ""
+
+    def close(self) -> None:
+        pass
+
+
+def read_arrays(
+    shards: Sequence[Shard],
+    sources: Sequence[Source],
+    predictions: Ints | None = None,
+    memory: int = DEFAULT_MEMORY,
+) -> list[Array]:
+    """Return new arrays, reading only the ranges that they need."""
+    planner = Planner([FileImage("memory", [*shards])], sources, predictions)
+    sink, executor = ArraySink([shard.nbytes for shard in shards]), ThreadExecutor()
+    pace = choose_pace(planner, memory, executor.cores, remote_target=False)
+    tasks = planner.tasks(planner.divide(pace), pace.buffers)
+    jobs = (CopyJob(task, {0: sink}, checksums=False) for task in tasks)
+    for _ in executor.run(jobs, pace.concurrency):
+        pass
+    return [
+        data.view(shard.tensor.dtype.to_numpy()).reshape(shard.shape)
+        for shard, data in zip(shards, sink.arrays, strict=True)
+    ]

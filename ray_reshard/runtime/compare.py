@@ -1,0 +1,199 @@
+"""Comparing pairs of tensors in batches that fit in memory."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+
+from ray_reshard.core.arrays import Shape
+from ray_reshard.core.box import Box
+from ray_reshard.core.checkpoint import Checkpoint
+from ray_reshard.core.dtypes import DType
+from ray_reshard.core.errors import DamagedCheckpointError
+from ray_reshard.core.shard import FileImage, Selection, Shard
+from ray_reshard.core.sizes import MIB
+from ray_reshard.core.tensor import Tensor
+from ray_reshard.planner.buffers import LEAST_MEMORY, Buffers
+from ray_reshard.planner.tasks import Pace, Planner, Task
+from ray_reshard.runtime.arrays import ArraySink
+from ray_reshard.runtime.elements import Array
+from ray_reshard.runtime.kernel import CopyJob
+from ray_reshard.runtime.resources import Resources
+
+_BATCH = 32 * MIB
+_TILE = 1 << 17
+
+
+@dataclass(frozen=True, slots=True)
+class Tolerance:
+    """Values are close if |a - b| <= atol + rtol * |b|."""
+
+    atol: float
+    rtol: float
+
+
+@dataclass(frozen=True, slots=True)
+class Mismatch:
+    count: int
+    first_index: Shape
+    largest: float
+    """The largest absolute difference: infinite if only one side is a number."""
+
+    def __add__(self, other: "Mismatch") -> "Mismatch":
+        return Mismatch(
+            self.count + other.count,
+            min(self.first_index, other.first_index),
+            max(self.largest, other.largest),
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class _Chunk:
+    pair: int
+    box: Box
+    dtypes: tuple[DType, DType]
+
+
+@dataclass(frozen=True, slots=True)
+class _CompareJob:
+    batch: int
+    chunks: list[_Chunk]
+    tasks: tuple[Task, Task]
+    tolerance: Tolerance | None
+    memory: int
+
+    def __call__(self) -> tuple[int, list[tuple[int, Mismatch]]]:
+        sides = []
+        for side, task in enumerate(self.tasks):
+            sink = ArraySink([chunk.box.size * chunk.dtypes[side].size for chunk in self.chunks])
+            CopyJob(task, {self.batch: sink}, checksums=False)()
+            sides.append(sink.arrays)
+        tile = min(_TILE, self.memory // 512)
+        return self.tasks[0].parts.nbytes, [
+            (chunk.pair, mismatch)
+            for chunk, first, second in zip(self.chunks, *sides, strict=True)
+            for mismatch in _mismatches(chunk, first, second, self.tolerance, tile)
+        ]
+
+
+def compare(
+    pairs: Sequence[tuple[Tensor, Tensor]],
+    sides: tuple[Checkpoint, Checkpoint],
+    resources: Resources,
+    tolerance: Tolerance | None = None,
+    *,
+    thorough: bool = True,
+) -> dict[int, Mismatch]:
+    """Return the pairs that differ, by their place. Both tensors of a pair have one shape.
+
+    Without a tolerance, bits are compared. Unless `thorough`, a pair is left once it differs.
+    """
+    concurrency = max(1, min(resources.executor.cores, resources.memory // (2 * LEAST_MEMORY)))
+    share = max(resources.memory // concurrency, 2 * LEAST_MEMORY)
+    batches = _batches(pairs, min(_BATCH, share // 6))
+    tasks = zip(
+        *(_tasks(batches, pairs, side, sides[side], share // 2) for side in (0, 1)), strict=True
+    )
+    found: dict[int, Mismatch] = {}
+    jobs = (
+        _CompareJob(number, chunks, both, tolerance, share)
+        for number, (chunks, both) in enumerate(zip(batches, tasks, strict=True))
+        if thorough or any(chunk.pair not in found for chunk in chunks)
+    )
+    with resources.progress("Comparing", sum(first.nbytes for first, _ in pairs)) as advance:
+        for nbytes, mismatches in resources.executor.run(jobs, concurrency):
+            advance(nbytes)
+            for pair, mismatch in mismatches:
+                found[pair] = found[pair] + mismatch if pair in found else mismatch
+    return found
+
+
+def check_comparisons(checkpoint: Checkpoint, resources: Resources) -> None:
+    """Stop if the data contradicts what readers and transforms had to take on trust."""
+    if comparisons := checkpoint.comparisons:
+        pairs = [(comparison.first, comparison.second) for comparison in comparisons]
+        differing = compare(pairs, (checkpoint, checkpoint), resources, thorough=False)
+        for place, comparison in enumerate(comparisons):
+            if (place in differing) == comparison.equal:
+                raise DamagedCheckpointError(comparison.problem)
+
+
+def _batches(pairs: Sequence[tuple[Tensor, Tensor]], most_bytes: int) -> list[list[_Chunk]]:
+    batches: list[list[_Chunk]] = []
+    room = 0
+    for place, (first, second) in enumerate(pairs):
+        width = max(first.dtype.size, second.dtype.size)
+        for box in _boxes(first.shape, most_bytes // width) if first.size else ():
+            if box.size * width > room:
+                batches.append([])
+                room = most_bytes
+            batches[-1].append(_Chunk(place, box, (first.dtype, second.dtype)))
+            room -= box.size * width
+    return batches
+
+
+def _boxes(shape: Shape, most: int) -> Iterator[Box]:
+    """Cut a tensor, in row-major order, into boxes of at most that many elements."""
+    if math.prod(shape) <= most:
+        yield Box.of_shape(shape)
+        return
+    axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= most)
+    inner = shape[axis + 1 :]
+    step = most // math.prod(inner)
+    for *outer, row in product(*map(range, shape[:axis]), range(0, shape[axis], step)):
+        stop = (*(index + 1 for index in outer), min(row + step, shape[axis]), *inner)
+        yield Box((*outer, row, *(0,) * len(inner)), stop)
+
+
+def _tasks(
+    batches: list[list[_Chunk]],
+    pairs: Sequence[tuple[Tensor, Tensor]],
+    side: int,
+    checkpoint: Checkpoint,
+    memory: int,
+) -> Iterator[Task]:
+    """Plan each batch as a file, made by one task."""
+    images = [
+        FileImage("", [Shard("", pairs[c.pair][side], Selection.of_box(c.box)) for c in chunks])
+        for chunks in batches
+    ]
+    planner = Planner(images, checkpoint.sources, checkpoint.predictions)
+    remote = any(source.remote for source in checkpoint.sources)
+    buffers = Buffers.within(memory, 1, remote_source=remote, whole_parts=False, largest_part=0)
+    runs = planner.divide(Pace(buffers, _BATCH, concurrency=1, whole_files=True))
+    return planner.tasks(runs, buffers)
+
+
+def _mismatches(
+    chunk: _Chunk, first: Array, second: Array, tolerance: Tolerance | None, tile: int
+) -> Iterator[Mismatch]:
+    dtype_a, dtype_b = chunk.dtypes
+    first, second = first.view(f"u{dtype_a.size}"), second.view(f"u{dtype_b.size}")
+    for start in range(0, len(first), tile):
+        a, b = first[start : start + tile], second[start : start + tile]
+        suspects = np.flatnonzero(a != b) if dtype_a == dtype_b else np.arange(len(a))
+        if len(suspects) == 0:
+            continue
+        with np.errstate(all="ignore"):
+            a, b = _as_numbers(a[suspects], dtype_a), _as_numbers(b[suspects], dtype_b)
+            same = (a == b) | (np.isnan(a) & np.isnan(b))
+            distance = np.where(same, 0, np.nan_to_num(np.abs(a - b), nan=np.inf, posinf=np.inf))
+            if tolerance is not None:
+                close = distance <= tolerance.atol + tolerance.rtol * np.abs(b)
+                suspects = suspects[~(same | (close & np.isfinite(distance)))]
+            elif dtype_a != dtype_b:
+                suspects = suspects[~same]
+        if len(suspects):
+            inside = np.unravel_index(start + suspects[0], chunk.box.shape)
+            index = tuple(int(i) + at for i, at in zip(inside, chunk.box.start, strict=True))
+            yield Mismatch(len(suspects), index, float(distance.max()))
+
+
+def _as_numbers(bits: Array, dtype: DType) -> Array:
+    """Long doubles hold every 64-bit integer, on the processors that have them."""
+    values = bits.view(dtype.to_numpy())
+    if dtype.name.startswith("complex"):
+        return values.astype(np.complex128)
+    return values.astype(np.float64 if dtype.is_float else np.longdouble)

@@ -1,0 +1,212 @@
+"""The one task function: fetch ranges, assemble them with numpy, checksum and write."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Protocol
+
+import numpy as np
+import xxhash
+
+from ray_reshard.core.arrays import Ints
+from ray_reshard.core.dtypes import DTYPES
+from ray_reshard.core.errors import MispredictedError
+from ray_reshard.planner.copies import Copy
+from ray_reshard.planner.segments import file_of, offset_of, overlaps
+from ray_reshard.planner.steps import CHECK, Steps, Traffic, steps_of
+from ray_reshard.planner.tasks import Task
+from ray_reshard.runtime.elements import all_finite, cast_into
+from ray_reshard.runtime.handles import Handles
+from ray_reshard.storage.store import PartWriter
+
+_BITS = [np.dtype(f"u{dtype.size}") for dtype in DTYPES]
+
+# Source, start, stop and copies; and file, part, offset, place in the buffer, length, checksums.
+_Read = tuple[int, int, int, list[Copy]]
+_Write = tuple[int, int, int, int, int, list[list[int]]]
+
+
+class Sink(Protocol):
+    """Where the bytes of one target file go: an upload, or a caller's memory."""
+
+    def open(self) -> PartWriter: ...
+
+
+@dataclass(slots=True)
+class Outcome:
+    """All that a task returns. Weights never travel back."""
+
+    stretches: Ints
+    checksums: list[int] = field(default_factory=list)
+    receipts: dict[tuple[int, int], str] = field(default_factory=dict)
+    """By file and part number."""
+    bytes_written: int = 0
+    traffic: Traffic = field(default_factory=Traffic)
+    overflowed: set[int] = field(default_factory=set)
+    """Addresses in tensors where a cast overflowed."""
+    not_finite: set[int] = field(default_factory=set)
+
+
+@dataclass(frozen=True, slots=True)
+class CopyJob:
+    """A task with the sinks of its files, by number."""
+
+    task: Task
+    sinks: Mapping[int, Sink]
+    checksums: bool = True
+    check_finite: bool = False
+    in_order: bool = False
+    """Whether the sinks take one write at a time, from start to end."""
+
+    @property
+    def memory(self) -> int:
+        return self.task.buffers.total
+
+    def __call__(self) -> Outcome:
+        with ExitStack() as stack:
+            return _Kernel(self, stack).run()
+
+
+class _Kernel:
+    def __init__(self, job: CopyJob, stack: ExitStack) -> None:
+        self._job, self._task, self._buffers = job, job.task, job.task.buffers
+        sources = job.task.sources
+        self._readers = stack.enter_context(closing(Handles(lambda n: sources[n].open())))
+        self._writers = stack.enter_context(closing(Handles(lambda n: job.sinks[n].open())))
+        lanes = self._buffers.lanes
+        self._pool = stack.enter_context(ThreadPoolExecutor(lanes)) if lanes > 1 else None
+        self._lane = threading.local()
+        self._hashes: defaultdict[int, xxhash.xxh3_64] = defaultdict(xxhash.xxh3_64)
+        self._outcome = Outcome(job.task.stretches, bytes_written=job.task.parts.nbytes)
+        self._buffer = memoryview(b"")
+        self._scratch = self._buffers.longest_row
+
+    def run(self) -> Outcome:
+        for steps in steps_of(self._task):
+            if len(self._buffer) < steps.size:
+                self._buffer = memoryview(b"")  # Freed before the larger one is made.
+                self._buffer = _allocate(steps.size)
+            self._steps = steps
+            for reads, writes in zip(_reads(steps), self._writes(steps), strict=True):
+                self._each(self._fetch, reads, at_once=self._buffers.remote_source)
+                at_once = self._buffers.whole_parts and not self._job.in_order
+                self._each(self._write, writes, at_once=at_once)
+            self._outcome.traffic += steps.traffic
+        hashes = self._hashes
+        self._outcome.checksums = [hashes[number].intdigest() for number in range(len(hashes))]
+        return self._outcome
+
+    def _each(
+        self, action: Callable[..., None], items: Sequence[tuple[object, ...]], *, at_once: bool
+    ) -> None:
+        if self._pool is not None and at_once:
+            list(self._pool.map(lambda item: action(*item), items))
+        else:
+            for item in items:
+                action(*item)
+
+    def _fetch(self, source: int, start: int, stop: int, copies: list[Copy]) -> None:
+        if len(copies) == 1 and _is_verbatim(copies[0]) and not self._job.check_finite:
+            at = copies[0].write_at
+            self._readers[source].read_into(start, self._buffer[at : at + stop - start])
+            return
+        fetched = self._lane_buffer(stop - start)
+        self._readers[source].read_into(start, fetched)
+        for copy in copies:
+            if copy.dtype == CHECK:
+                self._check_prediction(copy.write_at, fetched[copy.read_at - start :][: copy.width])
+            else:
+                self._assemble(copy, fetched, copy.read_at - start)
+
+    def _assemble(self, copy: Copy, fetched: memoryview, at: int) -> None:
+        shape, scratch = (copy.rows, copy.columns), self._scratch
+        old = np.ndarray(shape, _BITS[copy.stored], fetched, at, (copy.read_row, copy.read_column))
+        strides = (copy.write_row, copy.write_column)
+        new = np.ndarray(shape, _BITS[copy.dtype], self._buffer, copy.write_at, strides)
+        if copy.stored == copy.dtype:
+            new[...] = old
+        elif cast_into(new, old, DTYPES[copy.dtype], DTYPES[copy.stored], scratch):
+            self._outcome.overflowed.add(self._address_in(copy))
+        if self._job.check_finite and not all_finite(new, DTYPES[copy.dtype], scratch):
+            self._outcome.not_finite.add(self._address_in(copy))
+
+    def _lane_buffer(self, length: int) -> memoryview:
+        buffer: memoryview = getattr(self._lane, "buffer", memoryview(b""))
+        if len(buffer) < length:
+            size = max(length, self._buffers.fetch + self._buffers.longest_row)
+            buffer = self._lane.buffer = _allocate(size)
+        return buffer[:length]
+
+    def _check_prediction(self, row: int, found: memoryview) -> None:
+        source, offset, _, predicted = self._task.predictions[row].tolist()
+        if xxhash.xxh3_64_intdigest(found) != predicted % (1 << 64):
+            raise MispredictedError(
+                f"The item at byte {offset:,} of {self._task.sources[source].url} is not laid "
+                "out like the others of its tensor."
+            )
+
+    def _address_in(self, copy: Copy) -> int:
+        """Return the target address of the last byte of a copy's first element."""
+        steps, last = self._steps, copy.write_at + DTYPES[copy.dtype].size - 1
+        block = np.flatnonzero((steps.block_step == copy.tag) & (steps.block_at <= last))[-1]
+        return int(steps.blocks.start[block] + last - steps.block_at[block])
+
+    def _writes(self, steps: Steps) -> Iterator[list[_Write]]:
+        blocks = steps.blocks
+        starts, stops = self._task.stretches
+        stretch, block = overlaps(starts, stops, blocks.start, blocks.stop)
+        shift = (steps.block_at - blocks.start)[block]
+        low = np.maximum(starts[stretch], blocks.start[block]) + shift
+        high = np.minimum(stops[stretch], blocks.stop[block]) + shift
+        hashed = np.stack([stretch, low, high], axis=1).tolist() if self._job.checksums else []
+        edges = np.searchsorted(block, np.arange(len(blocks) + 1)).tolist()
+        columns = (file_of(blocks.start), blocks.number, offset_of(blocks.start), steps.block_at)
+        writes = list(
+            zip(
+                *(column.tolist() for column in (*columns, blocks.stop - blocks.start)),
+                (hashed[first:stop] for first, stop in pairwise(edges)),
+                strict=True,
+            )
+        )
+        for first, stop in _runs(steps.block_step):
+            yield writes[first:stop]
+
+    def _write(
+        self, file: int, part: int, offset: int, at: int, length: int, hashed: list[list[int]]
+    ) -> None:
+        for stretch, low, high in hashed:
+            self._hashes[stretch].update(self._buffer[low:high])
+        receipt = self._writers[file].write(part, offset, self._buffer[at : at + length])
+        self._outcome.receipts[file, part] = receipt
+
+
+def _is_verbatim(copy: Copy) -> bool:
+    """Whether the bytes lie in the target as in the source, and can be read straight there."""
+    packed = copy.rows == 1 or copy.read_row == copy.write_row == copy.width
+    return packed and copy.columns == 1 and copy.stored == copy.dtype
+
+
+def _allocate(size: int) -> memoryview:
+    return np.empty(size, dtype=np.uint8).data
+
+
+def _runs(values: Ints) -> Iterator[tuple[int, int]]:
+    edges = [0, *(np.flatnonzero(np.diff(values)) + 1).tolist(), len(values)]
+    return pairwise(edges)
+
+
+def _reads(steps: Steps) -> Iterator[list[_Read]]:
+    reads = steps.reads
+    firsts, starts, stops = reads.first.tolist(), reads.start.tolist(), reads.stop.tolist()
+    sources = reads.copies.source[reads.first[:-1]].tolist()
+    for first, stop in _runs(reads.copies.tag[reads.first[:-1]]):
+        base = firsts[first]
+        copies = list(map(Copy._make, reads.copies.table[:, base : firsts[stop]].T.tolist()))
+        yield [
+            (sources[n], starts[n], stops[n], copies[firsts[n] - base : firsts[n + 1] - base])
+            for n in range(first, stop)
+        ]

@@ -1,0 +1,162 @@
+"""S3 and its kin: ranged reads pinned to an ETag, and multipart uploads."""
+
+import io
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from ray_reshard.core.errors import TransientStorageError, UsageError
+from ray_reshard.storage.s3_client import Client, RefusedError, client_for, for_workers
+from ray_reshard.storage.store import Listing, Store, StoredFile
+
+
+class S3Store(Store):
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self._options = dict(options)
+
+    def __reduce__(self) -> tuple[type["S3Store"], tuple[dict[str, Any]]]:
+        return S3Store, (self._worker_options,)
+
+    @cached_property
+    def _worker_options(self) -> dict[str, Any]:
+        return for_workers(self._options)
+
+    @cached_property
+    def client(self) -> Client:
+        return client_for(self._options)
+
+    def resolve(self, url: str) -> str:
+        if not url.removeprefix("s3://").partition("/")[0]:
+            raise UsageError(f"{url} names no bucket. Write s3://bucket/folder.")
+        return super().resolve(url)
+
+    def listing(self, url: str) -> Listing:
+        prefix = f"{url}/".removeprefix("s3://").partition("/")[2]
+        listing = Listing({}, [])
+        more: dict[str, str] = {}
+        while True:
+            page = self.client.call("list_objects_v2", url, Prefix=prefix, Delimiter="/", **more)
+            for item in page.get("Contents", ()):
+                if name := item["Key"].removeprefix(prefix):
+                    file = StoredFile(self, f"{url}/{name}", item["Size"], item["ETag"])
+                    listing.files[name] = file
+            for item in page.get("CommonPrefixes", ()):
+                listing.folders.append(item["Prefix"].removeprefix(prefix).rstrip("/"))
+            if not page.get("IsTruncated"):
+                return listing
+            more = {"ContinuationToken": page["NextContinuationToken"]}
+
+    def stat(self, url: str) -> StoredFile | None:
+        if "/" not in url.removeprefix("s3://"):
+            return None
+        try:
+            head = self.client.call("head_object", url)
+        except RefusedError as error:
+            if error.status == 404:
+                return None
+            raise
+        return StoredFile(self, url, head["ContentLength"], head["ETag"])
+
+    def open(self, file: StoredFile) -> "_Reader":
+        return _Reader(self.client, file)
+
+    def put(self, url: str, data: bytes) -> None:
+        self.client.call("put_object", url, Body=data)
+
+    def delete(self, url: str) -> None:
+        self.client.call("delete_object", url)
+
+    def begin(self, url: str, size: int, staging_url: str) -> "_Multipart":
+        return self.resume(url, self.client.call("create_multipart_upload", url)["UploadId"])
+
+    def resume(self, url: str, handle: str) -> "_Multipart":
+        return _Multipart(self, url, handle)
+
+
+@dataclass(frozen=True, slots=True)
+class _Reader:
+    client: Client
+    file: StoredFile
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        try:
+            self.client.run(self.file.url, lambda: self._fetch(offset, buffer))
+        except RefusedError as error:
+            if error.status in (404, 412, 416):
+                raise self.file.changed() from None
+            raise
+
+    async def _fetch(self, offset: int, buffer: memoryview) -> None:
+        url, wanted = self.file.url, f"bytes={offset}-{offset + len(buffer) - 1}"
+        answer = await self.client.request(
+            "get_object", url, Range=wanted, IfMatch=self.file.version
+        )
+        filled = 0
+        async with answer["Body"]:
+            if answer["ContentLength"] == len(buffer):
+                async for chunk, _ in answer["Body"].content.iter_chunks():
+                    buffer[filled : filled + len(chunk)] = chunk
+                    filled += len(chunk)
+        if filled != len(buffer):
+            raise TransientStorageError(f"S3 sent {filled:,} of {len(buffer):,} bytes of {url}.")
+
+    def close(self) -> None:
+        pass
+
+
+@dataclass(frozen=True, slots=True)
+class _Multipart:
+    store: S3Store
+    url: str
+    handle: str
+
+    def open(self) -> "_Multipart":
+        return self
+
+    def write(self, part: int, offset: int, data: memoryview) -> str:
+        return str(self._call("upload_part", PartNumber=part + 1, Body=_Body(data))["ETag"])
+
+    def close(self) -> None:
+        pass
+
+    def sync(self) -> None:
+        """A part is durable once S3 has answered for it."""
+
+    def complete(self, receipts: Sequence[str]) -> None:
+        receipts = receipts or [self.write(0, 0, memoryview(b""))]
+        parts = [{"PartNumber": part, "ETag": tag} for part, tag in enumerate(receipts, 1)]
+        self._call("complete_multipart_upload", MultipartUpload={"Parts": parts})
+
+    def abort(self) -> None:
+        with suppress(RefusedError):
+            self._call("abort_multipart_upload")
+
+    def _call(self, method: str, **arguments: Any) -> Any:
+        return self.store.client.call(method, self.url, UploadId=self.handle, **arguments)
+
+
+class _Body(io.RawIOBase):
+    """A file over part of a task's buffer. botocore takes no memoryview, and bytes are a copy."""
+
+    def __init__(self, data: memoryview) -> None:
+        self._data, self._position = data, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, len(self._data))[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        chunk = self._data[self._position :][: None if size < 0 else size]
+        self._position += len(chunk)
+        return bytes(chunk)
+
+    def close(self) -> None:
+        """The HTTP client closes what it has sent, but a retry sends it again."""
