@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ray_reshard.core.arrays import Ints
 from ray_reshard.layout.redistribution.cut import Cut
-from ray_reshard.plan.segments import overlaps
+from ray_reshard.planner.segments import overlaps
 from ray_reshard.report.groups import Change
 
 MOST_BINS = 64
