@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache, lru_cache
 
 from ray_reshard.core import limits
 from ray_reshard.core.checkpoint import Checkpoint
@@ -10,8 +11,11 @@ from ray_reshard.core.errors import DamagedCheckpointError, LayoutError, some_na
 from ray_reshard.core.mesh import Mesh
 from ray_reshard.core.placement import Placement, Section
 from ray_reshard.core.tensor import Tensor
+from ray_reshard.layout import scales
 from ray_reshard.layout.arrangement import Arrangement
 from ray_reshard.layout.join import join
+from ray_reshard.layout.norms import require_uncut
+from ray_reshard.layout.optimizer import optimizer_states
 from ray_reshard.layout.patterns import FirstMatch
 from ray_reshard.layout.spec import LayoutSpec, Rule
 from ray_reshard.layout.spread import Only, Spreader
@@ -29,37 +33,69 @@ class RuleLayout:
         self._first_rule = FirstMatch([rule.match for rule in spec.rules])
         self._spreader = Spreader(spec.spread, self.mesh, origin)
         self._templates = [self._template(place, rule) for place, rule in enumerate(spec.rules)]
-        self._placements: dict[tuple[int, int, Only], Placement] = {}
+        self._placements: dict[tuple[int, int, Only, bool], Placement] = {}
 
     def arrange(self, checkpoint: Checkpoint) -> Arrangement:
-        rules = self._rules_for(checkpoint.tensors)
         only, stored_names = self._spreader.deal(checkpoint.tensors)
-        placements = {
-            name: self._placement(rules[name], tensor.ndim, only.get(name, ()))
-            for name, tensor in checkpoint.tensors.items()
-        }
-        return Arrangement(checkpoint, self.mesh, placements, stored_names)
+        placements = self._place(checkpoint.tensors, only)
+        arrangement = Arrangement(checkpoint, self.mesh, placements, stored_names)
+        _require_sound_cuts(arrangement)
+        require_uncut(self.spec.norms, arrangement)
+        return arrangement
 
     def join_ranks(
         self, ranks: Sequence[Mapping[str, Tensor]], file_of: Callable[[int], str]
     ) -> tuple[dict[str, Tensor], dict[str, Placement]]:
         """Return the global tensors of bare rank files, and how each is placed."""
         local, only = self._spreader.gather(ranks, file_of)
-        rules = self._rules_for(local)
-        tensors, placements = {}, {}
+        first_shards = {name: next(iter(by_rank.values())) for name, by_rank in local.items()}
+        tensors, placements = {}, self._place(first_shards, only)
         for name, by_rank in local.items():
-            ndim = next(iter(by_rank.values())).ndim
-            placement = self._placement(rules[name], ndim, only.get(name, ()))
+            placement = placements[name]
             for rank in sorted(by_rank.keys() - {rank for rank, _ in placement.holders()})[:1]:
                 raise DamagedCheckpointError(
                     f"Tensor {name!r} is in {file_of(rank)}, but {self.origin} does not put it "
                     f"on rank {rank}. Correct the layout's 'only' or 'spread'."
                 )
-            tensors[name], placements[name] = join(name, placement, by_rank, file_of), placement
+            tensors[name] = join(name, placement, by_rank, file_of)
         return tensors, placements
 
-    def _rules_for(self, names: Iterable[str]) -> dict[str, int]:
-        found = {name: self._first_rule(name) for name in names}
+    def _place(
+        self, tensors: Mapping[str, Tensor], only: Mapping[str, Only]
+    ) -> dict[str, Placement]:
+        states, weights = optimizer_states(tensors), scales.scaled_weights(tensors)
+        leaders = {name: state.owner for name, state in states.items()} | weights
+        rules, followers = self._rules_for(tensors, leaders)
+        placements = {}
+        for name, tensor in tensors.items():
+            if name in followers and name in weights:
+                continue
+            whole = name in states and states[name].is_count
+            placement = self._placement(rules[name], tensor.ndim, only.get(name, ()), whole)
+            placements[name] = _by_sections(name, placement, tensor) if tensor.fusion else placement
+        following = cache(scales.following)
+        for name in followers & weights.keys():
+            weight = tensors[weights[name]]
+            axes = scales.varying_axes(name, tensors[name].shape, weight.shape)
+            placement = placements[weights[name]]
+            fits = len(placement.shard) == weight.ndim  # If not, the weight's own check says so.
+            placements[name] = following(placement, axes if fits else (None,) * len(axes))
+        return placements
+
+    def _rules_for(
+        self, names: Iterable[str], leaders: Mapping[str, str]
+    ) -> tuple[dict[str, int], set[str]]:
+        """Return each name's rule, and the names that took their leader's.
+
+        A moment or a scale does, unless the first rule to match it is one that its leader misses.
+        """
+        found: dict[str, int | None] = {}
+        followers = set()
+        for name in names:
+            found[name] = own = self._first_rule(name)
+            if name in leaders and (own is None or self._first_rule.matches(own, leaders[name])):
+                found[name] = self._first_rule(leaders[name])
+                followers.add(name)
         rules = {name: rule for name, rule in found.items() if rule is not None}
         if unmatched := [name for name in found if name not in rules]:
             raise LayoutError(
@@ -67,18 +103,22 @@ class RuleLayout:
                 'a last one of {match: "*"} replicates whatever is left.'
             )
         if self._warn_unused:
-            for place in sorted(set(range(len(self.spec.rules))) - set(rules.values())):
-                glob = self.spec.rules[place].match
-                log.warning("Rule %r of %s matches no tensor.", glob, self.origin)
-        return rules
+            used = {*rules.values(), *map(self._first_rule, followers)}
+            for place, rule in enumerate(self.spec.rules):
+                if place not in used:
+                    log.warning("Rule %r of %s matches no tensor.", rule.match, self.origin)
+        return rules, followers
 
-    def _placement(self, rule: int, ndim: int, dealt: Only) -> Placement:
-        key = (rule, ndim, dealt)
+    def _placement(self, rule: int, ndim: int, dealt: Only, whole: bool) -> Placement:
+        key = (rule, ndim, dealt, whole)
         if key not in self._placements:
             template = self._templates[rule]
+            if whole:
+                template = Placement(self.mesh, (), template.only)
+            replicated = whole or self.spec.rules[rule].shard is None
             self._placements[key] = replace(
                 template,
-                shard=((),) * ndim if self.spec.rules[rule].shard is None else template.shard,
+                shard=((),) * ndim if replicated else template.shard,
                 storage=template.storage if ndim else (),
                 only=tuple(dict((*dealt, *template.only)).items()),
             )
@@ -130,3 +170,45 @@ def _sections(rule: Rule, where: str) -> tuple[Section, ...]:
     if not len(weights) == len(heads) == len(repeat):
         raise LayoutError(f"{where}: 'heads' and 'repeat' need one entry for each of 'sections'.")
     return tuple(map(Section, weights, heads, repeat))
+
+
+def _by_sections(name: str, placement: Placement, tensor: Tensor) -> Placement:
+    """Cut a fused tensor by what it was joined from, where the rule says nothing of that."""
+    fusion = tensor.fusion
+    if fusion is None or len(placement.shard) != tensor.ndim or not placement.shard[fusion.axis]:
+        return placement
+    if fusion.axis != placement.first_cut:
+        if fusion.groups > 1 or placement.mesh.parts(placement.shard[fusion.axis]) == 1:
+            return placement
+        raise LayoutError(
+            f"Tensor {name!r} is fused along dimension {fusion.axis}, and sections apply only to "
+            "the first dimension that is cut. Cut one dimension, or add --unfuse."
+        )
+    if fusion.groups > 1 and len(placement.sections) > 1:
+        raise LayoutError(
+            f"Tensor {name!r} is interleaved in {fusion.groups} groups, but its rule takes it for "
+            "plain sections. Remove 'sections', or add --unfuse."
+        )
+    return placement if placement.sections else _sectioned(placement, fusion.sizes, fusion.groups)
+
+
+@lru_cache(maxsize=4096)
+def _sectioned(placement: Placement, sizes: tuple[int, ...], groups: int) -> Placement:
+    plain = tuple(Section(size) for size in sizes if size)
+    return replace(placement, sections=(Section(heads=groups),) if groups > 1 else plain)
+
+
+def _require_sound_cuts(arrangement: Arrangement) -> None:
+    """Try one tensor of each geometry, so that a cut that cannot work is refused here."""
+    tensors, placements = arrangement.checkpoint.tensors, arrangement.placements
+    geometry = {name: (id(placements[name]), tensor.shape) for name, tensor in tensors.items()}
+    weights = scales.scaled_weights(tensors)
+    for name in {
+        geometry[name]: name for name in reversed(tensors) if name not in weights
+    }.values():
+        arrangement.selections(name)
+    block = scales.configured_block(arrangement.checkpoint.config)
+    pairs = {(geometry[a], geometry[b]): (a, b) for a, b in reversed(weights.items())}
+    for pair in pairs.values():
+        scales.require_whole_blocks(pair, tensors, placements, block)
+        arrangement.selections(pair[0])

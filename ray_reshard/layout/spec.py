@@ -5,6 +5,7 @@ from typing import Annotated, Any
 import msgspec
 
 from ray_reshard.core.placement import Uneven
+from ray_reshard.layout.norms import Norm
 
 Count = Annotated[int, msgspec.Meta(ge=1, le=2**40)]
 
@@ -30,13 +31,15 @@ class Rule(Strict, frozen=True):
 class Spread(Strict, frozen=True):
     """Deals numbered layers or experts out along a mesh axis, in runs that differ by at most one.
 
-    With `local`, each rank's file counts its own from 0.
+    With `local`, each rank's file counts its own from 0. Up to `extra` numbers past `count` go
+    to the last place, as layers for multi-token prediction do.
     """
 
     match: Annotated[str, msgspec.Meta(pattern=r"^[^{]*\{n\}[^{]*$")]
     over: str
     count: Count | None = None
     local: bool = False
+    extra: Annotated[int, msgspec.Meta(ge=0)] = 0
 
 
 class LayoutSpec(Strict, frozen=True):
@@ -46,4 +49,5 @@ class LayoutSpec(Strict, frozen=True):
     rules: list[Rule]
     uneven: Uneven = "error"
     spread: list[Spread] = []
+    norms: list[Norm] = []
     transforms: list[dict[str, Any]] = []

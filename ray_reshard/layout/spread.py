@@ -9,6 +9,7 @@ from itertools import accumulate
 from ray_reshard.core.errors import DamagedCheckpointError, LayoutError, some_names
 from ray_reshard.core.mesh import Mesh
 from ray_reshard.core.tensor import Tensor
+from ray_reshard.layout.optimizer import WRAPPERS, parse_state
 from ray_reshard.layout.patterns import numbered
 from ray_reshard.layout.spec import Spread
 
@@ -33,7 +34,7 @@ class Spreader:
             numbers = _numbers(pattern, names)
             count = spread.count or max(numbers.values(), default=0) + 1
             for name, number in numbers.items():
-                if number >= count:
+                if number >= count + spread.extra:
                     raise LayoutError(
                         f"Tensor {name!r} has number {number}, but {self._origin} counts only "
                         f"{count} of {spread.match!r}. Correct 'count'."
@@ -87,7 +88,7 @@ class Spreader:
                     f"but {self._origin} says that each rank counts from 0. Correct 'local'."
                 )
             counts[place] = max(counts[place], len(numbers))
-        if spread.count not in (None, sum(counts)):
+        if spread.count is not None and not 0 <= sum(counts) - spread.count <= spread.extra:
             raise DamagedCheckpointError(
                 f"{file_of(0)} and the other ranks hold {sum(counts)} of {spread.match!r}, but "
                 f"{self._origin} counts {spread.count}. Check that no file is from another save."
@@ -96,20 +97,34 @@ class Spreader:
 
 
 def _numbers(pattern: re.Pattern[str], names: Iterable[str]) -> dict[str, int]:
-    return {name: int(match[1]) for name in names if (match := pattern.fullmatch(name))}
+    return {name: int(name[span]) for name in names if (span := _number_span(pattern, name))}
+
+
+def _number_span(pattern: re.Pattern[str], name: str) -> slice | None:
+    """Find the number in a name. An optimizer's state has that of its parameter."""
+    if match := pattern.fullmatch(name):
+        return slice(*match.span(1))
+    if state := parse_state(name):
+        for wrapper in WRAPPERS:
+            if match := pattern.fullmatch(wrapper + state.parameter):
+                shift = len(state.before) - len(wrapper)
+                return slice(match.start(1) + shift, match.end(1) + shift)
+    return None
 
 
 def _renumbered(pattern: re.Pattern[str], name: str, shift: int) -> str:
-    match = pattern.fullmatch(name)
-    if match is None:
+    span = _number_span(pattern, name)
+    if span is None:
         return name
-    return f"{name[: match.start(1)]}{int(match[1]) + shift}{name[match.end(1) :]}"
+    return f"{name[: span.start]}{int(name[span]) + shift}{name[span.stop :]}"
 
 
 @lru_cache(maxsize=4096)
 def _deal(number: int, count: int, places: int) -> tuple[int, int]:
     """Return a number's place and its local number. Earlier places take the longer runs."""
     size, longer = divmod(count, places)
+    if number >= count:
+        return places - 1, size + number - count
     if number < longer * (size + 1):
         return divmod(number, size + 1)
     return divmod(number - longer, size)

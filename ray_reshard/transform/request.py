@@ -27,3 +27,9 @@ class Request:
     exclude: Sequence[str] = ()
     transforms: Sequence[Mapping[str, Any]] = ()
     """From Python or a job file, in the form of a layout file's `transforms:`."""
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the target should have every layer and expert of the model."""
+        dropping = any(step.get("op") == "drop" for step in self.transforms)
+        return not (self.include or self.exclude or dropping)

@@ -1,0 +1,71 @@
+"""Recognising an optimizer's tensors by name, so that they can follow their parameter."""
+
+import re
+from collections.abc import Container, Mapping
+from typing import NamedTuple
+
+from ray_reshard.core.tensor import Tensor
+
+_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg")
+_PADDLE_MOMENTS = ("moment1_0", "moment2_0", "moment2_max_0")
+_PADDLE_COUNTS = ("beta1_pow_acc_0", "beta2_pow_acc_0")
+_COUNT_SUFFIXES = (".step", *(mark + leaf for leaf in _PADDLE_COUNTS for mark in "._"))
+_SUFFIXES = (
+    *(f".{leaf}" for leaf in _MOMENTS),
+    *(mark + leaf for leaf in _PADDLE_MOMENTS for mark in "._"),
+    *_COUNT_SUFFIXES,
+)
+_PREFIXES = (
+    *("adam_m.", "adam_v.", "moment1.", "moment2.", "moments."),
+    *(f"optimizer.state.{kind}." for kind in (*_MOMENTS, "param", "fp32_param")),
+)
+_CONTAINER = re.compile(r"((?:\w+\.)*?)\w*optim\w*\.state\.|state\.")
+# What the weights may be nested under, while the optimizer knows them without it.
+WRAPPERS = ("", "model.", "module.", "model.module.", "state_dict.", "model_state_dict.")
+
+
+class State(NamedTuple):
+    """A tensor called `before + parameter + after`, whose weight is `wrapper + parameter`."""
+
+    before: str
+    parameter: str
+    after: str
+    wrapper: str = ""
+
+    @property
+    def owner(self) -> str:
+        return self.wrapper + self.parameter
+
+    @property
+    def is_count(self) -> bool:
+        return self.after in _COUNT_SUFFIXES
+
+    def name_for(self, owner: str) -> str:
+        """Return what this state would be called for another weight."""
+        parameter = owner if owner == self.parameter else owner.removeprefix(self.wrapper)
+        return self.before + parameter + self.after
+
+
+def optimizer_states(tensors: Mapping[str, Tensor]) -> dict[str, State]:
+    """Return the moments and step counts among the tensors. Their weights may be absent."""
+    states = {}
+    for name, tensor in tensors.items():
+        state = parse_state(name, tensors)
+        if state is not None and not (state.is_count and tensor.size > 1):
+            states[name] = state
+    return states
+
+
+def parse_state(name: str, weights: Container[str] = ()) -> State | None:
+    outer = before = after = ""
+    if name.startswith(_PREFIXES):
+        before = next(filter(name.startswith, _PREFIXES))
+    elif name.endswith(_SUFFIXES):
+        after = next(filter(name.endswith, _SUFFIXES))
+        if container := _CONTAINER.match(name.removesuffix(after)):
+            before, outer = container[0], container[1] or ""
+    else:
+        return None
+    parameter = name[len(before) : len(name) - len(after)]
+    wrappers = (outer + wrapper for wrapper in WRAPPERS if outer + wrapper + parameter in weights)
+    return State(before, parameter, after, next(wrappers, ""))

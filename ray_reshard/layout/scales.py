@@ -1,0 +1,118 @@
+"""The scales of quantised weights, which are cut with their weight and never through a block."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from ray_reshard.core.arrays import Shape
+from ray_reshard.core.errors import LayoutError
+from ray_reshard.core.placement import CutError, Placement, Section
+from ray_reshard.core.tensor import Tensor
+
+_BLOCK_SCALE = "_scale_inv"
+_SUFFIXES = (f"weight{_BLOCK_SCALE}", "weight_scale")
+_USUAL_BLOCK = 128
+
+Axes = tuple[int | None, ...]
+
+
+def scaled_weights(tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    """Return each scale's name with that of its weight."""
+    pairs = ((name, name.rpartition("_scale")[0]) for name in tensors if name.endswith(_SUFFIXES))
+    return {scale: weight for scale, weight in pairs if weight in tensors}
+
+
+def configured_block(config: Mapping[str, Any] | None) -> Shape:
+    match config:
+        case {"quantization_config": {"weight_block_size": [int(rows), int(columns)]}}:
+            return (max(rows, 1), max(columns, 1))
+    return ()
+
+
+def varying_axes(name: str, scale: Shape, weight: Shape) -> Axes:
+    """Return, for each axis of a scale, the weight's axis that it runs along, if any."""
+    per_row = len(scale) == 1 and scale == weight[:1]
+    first = 0 if per_row else len(weight) - len(scale)
+    has_blocks = name.endswith(_BLOCK_SCALE) and len(scale) == len(weight)
+    return tuple(
+        first + axis if first >= 0 and (has_blocks or length > 1) else None
+        for axis, length in enumerate(scale)
+    )
+
+
+def block_length(length: int, scales: int, configured: Shape, axis_from_end: int) -> int | None:
+    """Return how many elements along an axis share one scale, or None if that is not known."""
+    stated = configured[axis_from_end:][:1] if -axis_from_end <= len(configured) else ()
+    for block in (*(stated or (_USUAL_BLOCK,)), 1):
+        if -(-length // block) == scales:
+            return block
+    return None
+
+
+def following(weight: Placement, axes: Axes) -> Placement:
+    """Return the placement of a scale that is cut as its weight is."""
+    shard = tuple(() if axis is None else weight.shard[axis] for axis in axes)
+    sections: tuple[Section, ...] = ()
+    if (first := weight.first_cut) is not None and first in axes:
+        # A head need not be whole blocks, so heads count only where they are repeated.
+        parts = weight.mesh.parts(weight.shard[first])
+        sections = tuple(
+            section if section.repeat and (section.heads or 0) < parts else Section(section.weight)
+            for section in weight.sections
+        )
+    storage = weight.storage if axes else ()
+    return replace(weight, shard=shard, sections=sections, pad_to=1, storage=storage)
+
+
+def require_whole_blocks(
+    names: tuple[str, str],
+    tensors: Mapping[str, Tensor],
+    placements: Mapping[str, Placement],
+    configured: Shape,
+) -> None:
+    """Check, for the names of a scale and its weight, that each rank gets its own blocks."""
+    scale_name, name = names
+    scale, weight = tensors[scale_name].shape, tensors[name].shape
+    for scale_axis, axis in enumerate(varying_axes(scale_name, scale, weight)):
+        if axis is None or placements[name].mesh.parts(placements[name].shard[axis]) == 1:
+            continue
+        block = block_length(weight[axis], scale[scale_axis], configured, axis - len(weight))
+        if block is None:
+            raise LayoutError(
+                f"Tensor {name!r} of shape {list(weight)} has scales of shape {list(scale)}, which "
+                "fit no known block size. Give a config.json with the right "
+                "quantization_config.weight_block_size."
+            )
+        spans = _spans(placements[name], weight, axis)
+        for edge in sorted({edge for held in spans.values() for span in held for edge in span}):
+            if edge % block and edge != weight[axis]:
+                raise LayoutError(
+                    f"Tensor {name!r} of shape {list(weight)} would be cut at index {edge} of "
+                    f"dimension {axis}, inside a block of {block} that shares a scale in "
+                    f"{scale_name!r}. Choose a degree that cuts between blocks, or --dequantize."
+                )
+        blocks = {r: {(a // block, -(-b // block)) for a, b in held} for r, held in spans.items()}
+        if placements[scale_name].shard[scale_axis] and not _holds(
+            placements[scale_name], scale, scale_axis, blocks
+        ):
+            raise LayoutError(
+                f"Tensor {scale_name!r} of shape {list(scale)} cannot be cut so that each rank has "
+                f"the scales of its part of {name!r}. Choose another degree, or --dequantize."
+            )
+
+
+def _spans(placement: Placement, shape: Shape, axis: int) -> dict[int, set[tuple[int, int]]]:
+    # FSDP gathers its chunks before it computes, so those may end anywhere.
+    return {
+        rank: {(region.box.start[axis], region.box.stop[axis]) for region in selection.regions}
+        for rank, selection in replace(placement, storage=()).selections(shape)
+    }
+
+
+def _holds(
+    placement: Placement, shape: Shape, axis: int, spans: dict[int, set[tuple[int, int]]]
+) -> bool:
+    try:
+        return _spans(placement, shape, axis) == spans
+    except CutError:
+        return False

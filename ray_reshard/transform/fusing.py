@@ -1,0 +1,200 @@
+"""Joining parallel branches into one tensor, and splitting them back, followers included."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ray_reshard.core import remap
+from ray_reshard.core.arrays import Shape
+from ray_reshard.core.box import replaced
+from ray_reshard.core.errors import LayoutError, some_names
+from ray_reshard.core.tensor import Fusion, Tensor
+from ray_reshard.layout.scales import block_length
+from ray_reshard.transform.changes import Changes, Tensors, axis_of
+from ray_reshard.transform.names import pattern
+from ray_reshard.transform.spec import Fuse, Split
+
+log = logging.getLogger(__name__)
+
+_FOLLOWERS = (
+    "bias",
+    "weight_scale_inv",
+    "weight_scale",
+    "weight_zero_point",
+    "input_scale",
+    "scale",
+)
+
+
+def interleave(branches: Tensors, axis: int, groups: int = 1) -> Tensor:
+    """Join tensors so that each of `groups` groups has its share of every one."""
+    parts = list(branches.values())
+    sizes = tuple(part.shape[axis] for part in parts)
+    if groups > 1:
+        shares = [remap.split(p, axis, [p.shape[axis] // groups] * groups) for p in parts]
+        parts = [share for group in zip(*shares, strict=True) for share in group]
+    joined = remap.concatenate(parts, axis)
+    return Tensor(
+        joined.shape, joined.dtype, joined.pieces, Fusion(axis, tuple(branches), sizes, groups)
+    )
+
+
+def separate(tensor: Tensor, fusion: Fusion) -> dict[str, Tensor]:
+    """The inverse of `interleave`."""
+    axis, count = fusion.axis, len(fusion.sizes)
+    parts = remap.split(tensor, axis, [n // fusion.groups for n in fusion.sizes] * fusion.groups)
+    if fusion.groups > 1:
+        parts = [remap.concatenate(parts[branch::count], axis) for branch in range(count)]
+    return dict(zip(fusion.names, parts, strict=True))
+
+
+def fuse(step: Fuse, tensors: Tensors, block: Shape) -> Changes:
+    target = pattern(step.target)
+    found: defaultdict[str, dict[str, int]] = defaultdict(dict)
+    for place, source in enumerate(step.source):
+        for name, captures in pattern(source).find(tensors):
+            found[target.fill(captures)][name] = place
+    changes: Changes = {}
+    for fused in sorted(found, key=_is_follower):
+        branches = {name: tensors[name] for name in found[fused] if name not in changes}
+        if len(branches) < (step.min_branches or len(step.source)):
+            continue
+        axis = axis_of(*next(iter(branches.items())), step.axis)
+        if not _agree(branches, axis):
+            log.warning("Did not fuse %s: shapes or dtypes differ.", some_names(branches))
+            continue
+        _require_sections(step, branches, list(found[fused].values()), axis)
+        joined = {fused: interleave(branches, axis, step.groups)}
+        for leaf in _FOLLOWERS if fused.endswith("weight") else ():
+            names = [_follower(name, leaf) for name in branches]
+            if any(name in tensors for name in names):
+                followers = _gather_followers(names, tensors)
+                at = _fused_follower_axis(followers, joined[fused], block)
+                joined[_follower(fused, leaf)] = interleave(followers, at, step.groups)
+        for name, tensor in joined.items():
+            assert tensor.fusion is not None
+            changes |= {branch: {} for branch in tensor.fusion.names}
+            changes[tensor.fusion.names[0]] = {name: tensor}
+    return changes
+
+
+def split(step: Split, tensors: Tensors, block: Shape) -> Changes:
+    changes: Changes = {}
+    found = sorted(pattern(step.source).find(tensors), key=lambda match: _is_follower(match[0]))
+    for name, captures in found:
+        tensor = tensors[name]
+        if name in changes or (step.target is None and tensor.fusion is None):
+            continue
+        names = tuple(pattern(target).fill(captures) for target in step.target or ())
+        fusion = _fusion_to_undo(step, name, tensor, names)
+        changes[name] = separate(tensor, fusion)
+        for leaf in _FOLLOWERS if name.endswith("weight") else ():
+            if (follower := _follower(name, leaf)) in tensors:
+                shape = tensors[follower].shape
+                at, sizes = _follower_sections(follower, shape, tensor.shape, fusion, block)
+                branches = tuple(_follower(branch, leaf) for branch in fusion.names)
+                changes[follower] = separate(
+                    tensors[follower], Fusion(at, branches, sizes, fusion.groups)
+                )
+    return changes
+
+
+def _is_follower(name: str) -> bool:
+    return name.endswith(_FOLLOWERS)
+
+
+def _follower(weight: str, leaf: str) -> str:
+    return weight.removesuffix("weight") + leaf
+
+
+def _agree(branches: Tensors, axis: int) -> bool:
+    kinds = {(t.dtype.code, t.ndim, replaced(t.shape, axis)) for t in branches.values()}
+    return len(kinds) == 1
+
+
+def _require_sections(step: Fuse, branches: Tensors, places: Sequence[int], axis: int) -> None:
+    sizes = [tensor.shape[axis] for tensor in branches.values()]
+    weights = [step.sections[place] for place in places] if step.sections else sizes
+    if any(size % step.groups for size in sizes) or _shares(sum(sizes), weights) != tuple(sizes):
+        raise LayoutError(
+            f"Tensors {some_names(branches)} have lengths {sizes} on axis {axis}, which are not "
+            f"sections {weights} in {step.groups} equal groups. Correct 'sections' or 'groups'."
+        )
+
+
+def _shares(length: int, weights: Sequence[int]) -> Shape:
+    return tuple(length * weight // max(sum(weights), 1) for weight in weights)
+
+
+def _fusion_to_undo(step: Split, name: str, tensor: Tensor, names: tuple[str, ...]) -> Fusion:
+    record = tensor.fusion
+    axis = axis_of(name, tensor, step.axis or 0) if not record else record.axis
+    if record and step.axis is not None and axis_of(name, tensor, step.axis) != axis:
+        record, axis = None, axis_of(name, tensor, step.axis)
+    if record and record.sizes:
+        return replace(record, names=names) if len(names) == len(record.names) else record
+    if step.sections is None or not names:
+        raise LayoutError(
+            f"Tensor {name!r} has no record of what it was fused from, so its sections are not "
+            "known. Give 'sections' in the transform, or the model's --config."
+        )
+    # A record without sizes says that the tensor is the shards of ranks, laid end to end.
+    groups = record.groups if record and step.groups in (None, 1) else step.groups or 1
+    sizes = _shares(tensor.shape[axis], step.sections)
+    if sum(sizes) != tensor.shape[axis] or any(size % groups for size in sizes):
+        raise LayoutError(
+            f"Tensor {name!r} of shape {list(tensor.shape)} has no sections {step.sections} in "
+            f"{groups} equal groups along axis {axis}. Correct 'sections' or 'groups'."
+        )
+    return Fusion(axis, names, sizes, groups)
+
+
+def _gather_followers(names: list[str], tensors: Tensors) -> Tensors:
+    if missing := [name for name in names if name not in tensors]:
+        raise LayoutError(
+            f"Tensor {some_names(missing)} is absent, though a parallel branch has its like, so "
+            "the branches cannot be fused. Leave them apart."
+        )
+    return {name: tensors[name] for name in names}
+
+
+def _fused_follower_axis(followers: Tensors, fused: Tensor, block: Shape) -> int:
+    assert fused.fusion is not None
+    name, first = next(iter(followers.items()))
+    axis = _aligned_axis(first.ndim, fused.ndim, fused.fusion.axis)
+    if axis < 0 or not _agree(followers, axis):
+        raise _cannot_follow(name, first.shape, fused.shape, fused.fusion)
+    sizes = tuple(follower.shape[axis] for follower in followers.values())
+    shape = replaced(first.shape, axis, sum(sizes))
+    if _follower_sections(name, shape, fused.shape, fused.fusion, block)[1] != sizes:
+        raise _cannot_follow(name, first.shape, fused.shape, fused.fusion)
+    return axis
+
+
+def _aligned_axis(follower_ndim: int, ndim: int, axis: int) -> int:
+    """Align as broadcasting does. A vector acts on the output, so it runs along the fused axis."""
+    return 0 if follower_ndim == 1 else axis - (ndim - follower_ndim) if follower_ndim else -1
+
+
+def _follower_sections(
+    name: str, shape: Shape, weight: Shape, fusion: Fusion, configured: Shape
+) -> tuple[int, Shape]:
+    """Return a fused follower's axis and sections. No block may straddle two sections."""
+    axis = _aligned_axis(len(shape), len(weight), fusion.axis)
+    if axis >= 0:
+        from_end = fusion.axis - len(weight)
+        block = block_length(weight[fusion.axis], shape[axis], configured, from_end)
+        inner = fusion.sizes if fusion.groups > 1 else fusion.sizes[:-1]
+        if block and not any(size % (block * fusion.groups) for size in inner):
+            return axis, tuple(-(-size // block) for size in fusion.sizes)
+    raise _cannot_follow(name, shape, weight, fusion)
+
+
+def _cannot_follow(name: str, shape: Shape, weight: Shape, fusion: Fusion) -> LayoutError:
+    return LayoutError(
+        f"Tensor {name!r} of shape {list(shape)} cannot follow a weight of shape {list(weight)} "
+        f"with sections {list(fusion.sizes)} on axis {fusion.axis}: it needs one value for each "
+        "row, or for each whole block, of every section. Leave the branches as they are stored, "
+        "or --dequantize."
+    )

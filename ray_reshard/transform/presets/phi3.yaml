@@ -1,0 +1,2 @@
+extends: llama
+stored_fused: true

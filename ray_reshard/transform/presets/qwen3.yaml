@@ -1,0 +1,4 @@
+extends: llama
+layer:
+  self_attn.q_norm.weight: {shape: [head]}
+  self_attn.k_norm.weight: {shape: [head]}
