@@ -1,5 +1,30 @@
-"""Table entries."""
+"""PaddlePaddle: the dynamic distributed checkpoint, and the static auto-parallel one."""
 
-from ray_reshard.formats.entries import Entry
+from ray_reshard.formats.entries import Entry, FileReader, FolderReader, LayoutReader, Writer
 
-ENTRIES: tuple[Entry, ...] = ()
+ENTRIES: tuple[Entry, ...] = (
+    FolderReader((r"\d+\.metadata",), "paddle.dynamic_read:read", takes_source_layout=True),
+    FolderReader((r"\d+_\d+\.distcp",), "paddle.dynamic_read:read"),
+    FolderReader(
+        (r".*(_dist|_rank)\d+\.pdattr",), "paddle.static_read:read", takes_source_layout=True
+    ),
+    FolderReader(
+        (r".*_dist\d+\.pdparams|model_state_rank\d+\.pdmodel",), "paddle.static_read:read"
+    ),
+    FileReader((".pdparams", ".pdopt"), "paddle.state_file:read_state"),
+    LayoutReader((".pdattr", ".json"), "paddle.layout:read_layout"),
+    Writer(
+        "paddle",
+        "paddle.dynamic_write:write",
+        files=r"\d+_\d+\.(distcp|safetensors)",
+        markers=r"\d+\.metadata",
+        sharded=True,
+    ),
+    Writer(
+        "paddle-static",
+        "paddle.static_write:write",
+        files=r"model_dist\d+\.(pdparams|pdopt)",
+        markers=r"model_dist\d+\.pdattr",
+        sharded=True,
+    ),
+)

@@ -1,0 +1,172 @@
+"""A .ckpt file: a run of protobuf records, each with a tensor or a stretch of one."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+
+from ray_reshard.core import limits, remap
+from ray_reshard.core.arrays import Shape
+from ray_reshard.core.box import Box
+from ray_reshard.core.checkpoint import Checkpoint
+from ray_reshard.core.dtypes import DTYPES, DType
+from ray_reshard.core.errors import DamagedCheckpointError, UnsupportedError
+from ray_reshard.core.shard import Shard
+from ray_reshard.core.sources import MemorySource
+from ray_reshard.core.tensor import Tensor
+from ray_reshard.formats.mindspore.protobuf import Message, Wire, WireError, nested, numbers
+from ray_reshard.formats.pointers import refuse_pointer
+from ray_reshard.formats.table import file_reader
+from ray_reshard.storage.store import StoredFile
+
+RECORD_BYTES = 512 << 20
+DTYPE_NAMES = {
+    dtype: dtype.name.title().replace("Uint", "UInt").replace("Bfloat", "BFloat")
+    for dtype in DTYPES
+    if not dtype.name.startswith(("float8", "complex"))
+}
+_BY_NAME = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+_TRAILER, _TRAILER_BYTES = b"crc_num", 17
+_LOCAL_WINDOW, _REMOTE_WINDOW = 8 << 10, 256 << 10
+
+
+@dataclass(frozen=True, slots=True)
+class _Record:
+    name: str
+    dims: Shape
+    dtype: str
+    data: range
+
+
+def read_any_ckpt(file: StoredFile) -> Checkpoint:
+    """Read a file with this suffix, which PyTorch Lightning gives to its torch.save files too."""
+    if file.read(0, 2).startswith((b"PK", b"\x80")) and (torch_save := file_reader(".pt")):
+        return torch_save.read(file)
+    return read_ckpt(file)
+
+
+def read_ckpt(file: StoredFile) -> Checkpoint:
+    checkpoint = Checkpoint("mindspore", file.url, [file])
+    wire = Wire(file, _REMOTE_WINDOW if file.remote else _LOCAL_WINDOW)
+    try:
+        for name, records in groupby(_records(wire, file), key=lambda record: record.name):
+            if name in checkpoint.tensors or name in checkpoint.values:
+                raise WireError(f"it holds tensor {name!r} twice")
+            _add(checkpoint, wire, list(records))
+    except WireError as error:
+        raise DamagedCheckpointError(
+            f"{file.url} is not a sound MindSpore checkpoint: {error}. "
+            "Copy the file again, or use an earlier checkpoint."
+        ) from None
+    return checkpoint
+
+
+def _records(wire: Wire, file: StoredFile) -> Iterator[_Record]:
+    head = bytes(wire.read(range(min(32, file.size))))
+    refuse_pointer(head, file.url)
+    if not head:
+        raise WireError("it is empty, so it is truncated")
+    if head[0] != 0x0A:
+        raise UnsupportedError(
+            f"{file.url} does not begin with a tensor. If it is encrypted, load it in MindSpore "
+            "and save it without 'enc_key'. If it is a strategy, name the folder of ranks instead."
+        )
+    position = 0
+    while position < file.size:
+        rest = range(position, file.size)
+        if len(rest) <= _TRAILER_BYTES and _TRAILER.startswith(wire.read(rest)[: len(_TRAILER)]):
+            if len(rest) < _TRAILER_BYTES:
+                raise WireError("it is truncated inside its checksum")
+            return
+        number, span, position = wire.field(position, file.size)
+        if number != 1:
+            raise WireError(f"byte {rest.start:,} begins no tensor")
+        record = Message(wire, span)
+        name = record.text(1)
+        if 3 in record:
+            raise UnsupportedError(
+                f"{name!r} in {file.url} is a hash table, which has no shape to cut. "
+                "Save the checkpoint without it."
+            )
+        tensor = record.message(2)
+        yield _Record(name, tensor.numbers(1), tensor.text(2), tensor.span(3))
+
+
+def _add(checkpoint: Checkpoint, wire: Wire, records: list[_Record]) -> None:
+    first, spans = records[0], [record.data for record in records]
+    where = f"Tensor {first.name!r} in {checkpoint.url}"
+    if any((record.dims, record.dtype) != (first.dims, first.dtype) for record in records):
+        raise WireError(f"the records of tensor {first.name!r} differ in shape or dtype")
+    if first.dtype == "str":
+        try:
+            text = b"".join(map(wire.read, spans)).decode("utf-32-le")
+        except UnicodeDecodeError:
+            raise WireError(f"the string {first.name!r} is garbled") from None
+        checkpoint.values[first.name] = text.rstrip("\0")
+        return
+    dtype = _BY_NAME.get(first.dtype)
+    if dtype is None:
+        raise unsupported_dtype(where, first.dtype)
+    limits.require_at_most(len(first.dims), limits.MAX_DIMENSIONS, "dimensions", where)
+    stored = sum(map(len, spans))
+    shape = () if first.dims == (0,) and stored else first.dims
+    possible = all(0 <= length <= limits.MAX_FILE_BYTES for length in shape)
+    if not possible or stored != math.prod(shape) * dtype.size:
+        raise WireError(
+            f"tensor {first.name!r} is {dtype} {list(shape)}, but has {stored:,} bytes, "
+            "so it is truncated or garbled"
+        )
+    if len(spans) == 1 or not stored:
+        tensor = Tensor.stored(0, spans[0].start, shape, dtype)
+    else:
+        stretches = list(_stretches(checkpoint, wire, spans, dtype))
+        tensor = remap.reshape(remap.concatenate(stretches, 0), shape)
+    checkpoint.tensors[first.name] = tensor
+
+
+def _stretches(
+    checkpoint: Checkpoint, wire: Wire, spans: list[range], dtype: DType
+) -> Iterator[Tensor]:
+    """Yield flat runs of whole elements. One that straddles two records is fetched and joined."""
+    straddling = b""
+    for span in spans:
+        if straddling:
+            missing = dtype.size - len(straddling)
+            straddling, span = straddling + wire.read(span[:missing]), span[missing:]
+            if len(straddling) < dtype.size:
+                continue
+            source = checkpoint.add_source(MemorySource(checkpoint.url, straddling))
+            yield Tensor.stored(source, 0, (1,), dtype)
+        count, rest = divmod(len(span), dtype.size)
+        yield Tensor.stored(0, span.start, (count,), dtype)
+        straddling = bytes(wire.read(span[-rest:])) if rest else b""
+
+
+def unsupported_dtype(where: str, dtype: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{where} has dtype {dtype!r}, which cannot be cut or stored elsewhere. "
+        f"Save it as one of {', '.join(_BY_NAME)}."
+    )
+
+
+def segments(shard: Shard, record_bytes: int = RECORD_BYTES) -> Iterator[bytes | Shard]:
+    """Yield a shard's records, none larger than MindSpore itself writes."""
+    dtype = shard.tensor.dtype
+    description = numbers(1, shard.shape) + nested(2, DTYPE_NAMES[dtype].encode())
+    for box in _runs(Box.of_shape(shard.shape), record_bytes // dtype.size):
+        size = box.size * dtype.size
+        tensor = nested(2, description + nested(3, b"", size), size)
+        yield nested(1, nested(1, shard.name.encode()) + tensor, size)
+        whole = size == shard.nbytes
+        yield shard if whole else Shard(shard.name, shard.tensor, shard.selection.crop(box))
+
+
+def _runs(box: Box, most: int, axis: int = 0) -> Iterator[Box]:
+    """Yield boxes of at most `most` elements that follow each other in row-major order."""
+    if box.size <= most:
+        yield box
+        return
+    length = box.shape[axis]
+    step = max(1, most // (box.size // length))
+    for start in range(0, length, step):
+        yield from _runs(box.with_range(axis, start, min(start + step, length)), most, axis + 1)

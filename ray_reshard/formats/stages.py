@@ -1,0 +1,40 @@
+"""What Paddle and MindSpore share: each rank describes only its own pipeline stage."""
+
+import re
+from collections.abc import Sequence
+
+from ray_reshard.core.checkpoint import Checkpoint, Comparison
+from ray_reshard.core.errors import DamagedCheckpointError
+from ray_reshard.core.tensor import Tensor
+from ray_reshard.storage.folder import Folder
+from ray_reshard.storage.store import StoredFile
+
+
+def other_ranks(file: StoredFile) -> list[StoredFile]:
+    """Return the files beside this one whose names differ from its own only in the rank."""
+    named = re.fullmatch(r"(.*(?:rank|dist)_?)\d+(\D*)", file.name)
+    if named is None:
+        return []
+    folder = Folder.open(file.store, file.url.rpartition("/")[0] or "/")
+    matches = folder.matching(rf"{re.escape(named[1])}\d+{re.escape(named[2])}")
+    return [other for _, other in matches if other.name != file.name]
+
+
+def add_copies(
+    checkpoint: Checkpoint, name: str, copies: Sequence[tuple[str, Tensor]], why: str
+) -> None:
+    """Keep the first of a tensor's copies, each given with its file, if the rest prove equal."""
+    (first_url, first), *others = copies
+    checkpoint.tensors[name] = first
+    for url, other in others:
+        if (other.shape, other.dtype) != (first.shape, first.dtype):
+            raise DamagedCheckpointError(
+                f"Tensor {name!r} is {first.dtype} {list(first.shape)} by {first_url}, but "
+                f"{other.dtype} {list(other.shape)} by {url}, though {why}. "
+                "Check that all the files are from one save."
+            )
+        problem = (
+            f"Tensor {name!r} differs between {first_url} and {url}, though {why}. Check that "
+            "all the files are from one save, or leave the tensor out with --exclude."
+        )
+        checkpoint.comparisons.append(Comparison(first, other, problem))
