@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ray_reshard.api.clean import clean
     from ray_reshard.api.convert import Report, convert
     from ray_reshard.api.converter import Converter
     from ray_reshard.api.diff import Diff, diff
@@ -11,7 +12,9 @@ if TYPE_CHECKING:
     from ray_reshard.api.layouts import layouts
     from ray_reshard.api.load import load
     from ray_reshard.api.plan import Plan, plan
+    from ray_reshard.api.verify import verify
     from ray_reshard.core.errors import ReshardError
+    from ray_reshard.jobs.run import run
 
 __version__ = "0.1.0"
 __all__ = [
@@ -21,12 +24,15 @@ __all__ = [
     "Plan",
     "Report",
     "ReshardError",
+    "clean",
     "convert",
     "diff",
     "inspect",
     "layouts",
     "load",
     "plan",
+    "run",
+    "verify",
 ]
 
 _MODULES = {
@@ -36,6 +42,7 @@ _MODULES = {
     "Plan": "api.plan",
     "Report": "api.convert",
     "ReshardError": "core.errors",
+    "run": "jobs.run",
 }
 
 

@@ -10,7 +10,7 @@ from ray_reshard import __version__
 from ray_reshard.cli.output import MessageHandler, printable
 from ray_reshard.core.errors import ReshardError, UsageError
 
-_COMMANDS = ["convert", "plan", "inspect", "diff", "layouts"]
+_COMMANDS = ["convert", "plan", "inspect", "diff", "verify", "clean", "layouts", "run"]
 
 _EXAMPLES = """\b
 Examples:

@@ -10,7 +10,7 @@ from ray_reshard.core.arrays import Ints, Shape, ints
 from ray_reshard.core.box import Box
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.dtypes import SIZE_BY_CODE
-from ray_reshard.core.errors import DamagedCheckpointError, some_names
+from ray_reshard.core.errors import DamagedCheckpointError, IncompleteCheckpointError, some_names
 from ray_reshard.core.sources import ZEROS, Source
 from ray_reshard.core.tensor import Pieces, Tensor
 
@@ -69,7 +69,7 @@ def _require_stored(
                 f"Tensor {name!r} has a negative offset or stride in {source.url}. "
                 "The metadata is damaged: copy the checkpoint again."
             )
-        raise DamagedCheckpointError(
+        raise IncompleteCheckpointError(
             f"Tensor {name!r} needs {end[row]:,.0f} bytes of {source.url}, which has only "
             f"{source.size:,}. The file is truncated: copy it again, or use an earlier checkpoint."
         )
@@ -84,10 +84,12 @@ def _require_tiling(
     if geometry in proved:
         return
 
-    def refuse(problem: str, rows: Ints) -> DamagedCheckpointError:
+    def refuse(
+        problem: str, rows: Ints, kind: type[DamagedCheckpointError] = DamagedCheckpointError
+    ) -> DamagedCheckpointError:
         numbers = sorted(set(pieces.source[rows].tolist()) - {ZEROS})
         files = some_names([checkpoint.sources[number].url for number in numbers])
-        return DamagedCheckpointError(
+        return kind(
             f"Tensor {name!r} of shape {list(tensor.shape)} in {checkpoint.url} {problem}"
             f"{f' (its pieces are in {files})' if files else ''}. A rank's file may be missing "
             "or belong to another save: check that the checkpoint is complete."
@@ -104,7 +106,8 @@ def _require_tiling(
             raise refuse(f"has pieces that overlap at {fault.tolist()} and are no replicas", inside)
         hole = _hole_from(fault, primary, tensor.shape)
         rows = f", rows {hole.start[0]}-{hole.stop[0] - 1}" if tensor.ndim else ""
-        raise refuse(f"has a hole: nothing covers {hole}{rows}", np.arange(len(pieces)))
+        problem = f"has a hole: nothing covers {hole}{rows}"
+        raise refuse(problem, np.arange(len(pieces)), IncompleteCheckpointError)
     proved.add(geometry)
 
 

@@ -16,6 +16,10 @@ class DamagedCheckpointError(ReshardError):
     """A source file is missing or contradicts its own metadata. Trying again will not help."""
 
 
+class IncompleteCheckpointError(DamagedCheckpointError):
+    """Files are missing or short, as they are while a checkpoint is still being saved."""
+
+
 class UnsupportedError(ReshardError):
     """The input may be sound, but it is past a limit or cannot be converted without a guess."""
 

@@ -4,7 +4,12 @@ import re
 from collections import defaultdict
 
 from ray_reshard.core.checkpoint import Checkpoint
-from ray_reshard.core.errors import DamagedCheckpointError, UnsupportedError, some_names
+from ray_reshard.core.errors import (
+    DamagedCheckpointError,
+    IncompleteCheckpointError,
+    UnsupportedError,
+    some_names,
+)
 from ray_reshard.formats.merge import adopt
 from ray_reshard.formats.table import file_reader
 from ray_reshard.layout.rules import RuleLayout
@@ -45,7 +50,7 @@ def _files_by_rank(folder: Folder, layout: RuleLayout) -> list[StoredFile]:
     if missing or extra:
         faults = [f"has no file for rank {some_names(missing)}"] if missing else []
         faults += [f"also holds {some_names(extra)}"] if extra else []
-        raise DamagedCheckpointError(
+        raise (DamagedCheckpointError if extra else IncompleteCheckpointError)(
             f"{layout.origin} describes ranks 0 to {count - 1}, but {folder.url} "
             f"{' and '.join(faults)}. A file's rank is the last number in its name. "
             "Fetch what is missing, or correct the mesh."

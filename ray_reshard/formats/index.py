@@ -8,7 +8,7 @@ import msgspec
 
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.documents import parse_json
-from ray_reshard.core.errors import DamagedCheckpointError, some_names
+from ray_reshard.core.errors import DamagedCheckpointError, IncompleteCheckpointError, some_names
 from ray_reshard.formats.merge import adopt
 from ray_reshard.storage.folder import Folder
 from ray_reshard.storage.store import StoredFile
@@ -53,7 +53,7 @@ def refuse_lone_shard(file: StoredFile, folder: Folder) -> None:
     """Refuse a folder whose only file says, by its name, that it is one of several."""
     numbered = re.search(r"-\d+-of-0*(\d+)\.\w+$", file.name)
     if (numbered and numbered[1] != "1") or re.search(r"rank[-_]?\d+", file.name):
-        raise DamagedCheckpointError(
+        raise IncompleteCheckpointError(
             f"{folder.url} holds only {file.name}, which is named like one file of several, and "
             "no index or manifest. Fetch the rest, or name the file itself to read it alone."
         )

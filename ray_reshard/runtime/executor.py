@@ -23,6 +23,9 @@ class Job(Protocol[R_co]):
 
 
 class Executor(Protocol):
+    resubmitted: int
+    """How often a lost job was run again."""
+
     @property
     def cores(self) -> int:
         """How many jobs one process should run at once, memory permitting."""
@@ -37,6 +40,8 @@ def local_cores() -> int:
 
 
 class ThreadExecutor:
+    resubmitted = 0
+
     @property
     def cores(self) -> int:
         return local_cores()

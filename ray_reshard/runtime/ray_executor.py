@@ -39,6 +39,7 @@ def _perform(job: Job[R]) -> R | ReshardError:
 
 class RayExecutor:
     cores = 1
+    resubmitted = 0
 
     def __init__(self, runtime_env: dict[str, Any]) -> None:
         # Ray's own retries never end for a worker that is killed for memory.
@@ -62,6 +63,7 @@ class RayExecutor:
                         raise
                     except RayError as error:
                         _give_up_after(attempt, error)
+                        self.resubmitted += 1
                         pending[self._submit(job)] = (job, attempt + 1)
                         continue
                     if isinstance(result, ReshardError):

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from ray_reshard.core import limits
-from ray_reshard.core.errors import DamagedCheckpointError
+from ray_reshard.core.errors import DamagedCheckpointError, IncompleteCheckpointError
 from ray_reshard.storage.store import Store, StoredFile
 
 
@@ -37,7 +37,7 @@ class Folder:
         url = self._url_of(name, named_by)
         file = self.store.stat(url) if "/" in name else self.files.get(name)
         if file is None:
-            raise DamagedCheckpointError(
+            raise IncompleteCheckpointError(
                 f"{url} is missing, though {named_by} calls for it. The save or copy is "
                 "incomplete: fetch that file, or use an earlier checkpoint."
             )

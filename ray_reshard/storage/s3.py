@@ -1,14 +1,20 @@
 """S3 and its kin: ranged reads pinned to an ETag, and multipart uploads."""
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from ray_reshard.core.errors import TransientStorageError, UsageError
-from ray_reshard.storage.s3_client import Client, RefusedError, client_for, for_workers
+from ray_reshard.storage.s3_client import (
+    Client,
+    RefusedError,
+    client_for,
+    on_worker,
+    settings_to_inherit,
+)
 from ray_reshard.storage.store import Listing, Store, StoredFile
 
 
@@ -16,12 +22,12 @@ class S3Store(Store):
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._options = dict(options)
 
-    def __reduce__(self) -> tuple[type["S3Store"], tuple[dict[str, Any]]]:
-        return S3Store, (self._worker_options,)
+    def __reduce__(self) -> tuple[Callable[..., "S3Store"], tuple[object, ...]]:
+        return _on_worker, (self._options, self._inherited)
 
     @cached_property
-    def _worker_options(self) -> dict[str, Any]:
-        return for_workers(self._options)
+    def _inherited(self) -> dict[str, Any]:
+        return settings_to_inherit(self._options)
 
     @cached_property
     def client(self) -> Client:
@@ -73,6 +79,10 @@ class S3Store(Store):
 
     def resume(self, url: str, handle: str) -> "_Multipart":
         return _Multipart(self, url, handle)
+
+
+def _on_worker(options: Mapping[str, Any], inherited: Mapping[str, Any]) -> S3Store:
+    return S3Store(on_worker(options, inherited))
 
 
 @dataclass(frozen=True, slots=True)

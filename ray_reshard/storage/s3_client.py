@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 import botocore.exceptions
+import botocore.handlers
 import botocore.parsers
 import botocore.session
 import s3fs
@@ -61,6 +62,9 @@ class Client:
         except (TypeError, ValueError, botocore.exceptions.BotoCoreError) as error:
             raise StorageError(f"Cannot set up S3: {error}. {_CHECK_ACCESS}") from None
         self._fs.retries = 1
+        self.meta = self._fs.s3.meta
+        # Waiting for "100 Continue" would add a round trip to every part.
+        self.meta.events.unregister("before-call.s3", botocore.handlers.add_expect_header)
 
     def call(self, method: str, url: str, **arguments: Any) -> Any:
         """Call a method of S3's API on the object at a URL."""
@@ -97,30 +101,41 @@ def _environment() -> tuple[tuple[str, str], ...]:
     return tuple(sorted(item for item in os.environ.items() if item[0].startswith("AWS_")))
 
 
-def for_workers(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Add the endpoint and the fixed keys that the driver's variables or profile give.
-
-    Workers have their node's environment. Where the driver uses a role, they use their own.
-    """
-    profile = options.get("profile")
-    settings = botocore.session.Session(profile=profile).get_scoped_config()
-    variables = {} if profile else os.environ
-    found: dict[str, Any] = {}
-    for keys in ({name.lower(): value for name, value in variables.items()}, settings):
-        if not found and keys.get("aws_access_key_id") and not settings.get("role_arn"):
-            found = {
+def settings_to_inherit(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the endpoint and the fixed keys that the driver's variables or profile give."""
+    meta = client_for(options).meta
+    inherited: dict[str, Any] = {"region": meta.region_name}
+    if not meta.endpoint_url.endswith(".amazonaws.com"):
+        inherited["endpoint"] = meta.endpoint_url
+    profile = botocore.session.Session(profile=options.get("profile")).get_scoped_config()
+    variables = {name.lower(): value for name, value in os.environ.items()}
+    for keys in (profile,) if options.get("profile") else (variables, profile):
+        if keys.get("aws_access_key_id") and not keys.get("role_arn"):
+            inherited["keys"] = {
                 "key": keys["aws_access_key_id"],
                 "secret": keys.get("aws_secret_access_key"),
                 "token": keys.get("aws_session_token"),
-                "profile": None,
             }
-    meta = client_for(options)._fs.s3.meta
-    client_kwargs = {"region_name": meta.region_name, **options.get("client_kwargs", {})}
-    if not meta.endpoint_url.endswith(".amazonaws.com"):
-        client_kwargs["endpoint_url"] = meta.endpoint_url
-    given = {name: value for name, value in options.items() if name != "endpoint_url"}
-    keeps_keys = "key" in options or options.get("anon")
-    return {**given, **({} if keeps_keys else found), "client_kwargs": client_kwargs}
+            break
+    return inherited
+
+
+def on_worker(options: Mapping[str, Any], inherited: Mapping[str, Any]) -> dict[str, Any]:
+    """Storage options come first, then the node's own variables, then the driver's settings."""
+    options, client = dict(options), dict(options.get("client_kwargs", {}))
+
+    def node_sets(*variables: str) -> bool:
+        return "profile" not in options and any(map(os.environ.get, variables))
+
+    if not node_sets("AWS_DEFAULT_REGION"):
+        client.setdefault("region_name", inherited["region"])
+    given = "endpoint_url" in options or node_sets("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3")
+    if "endpoint" in inherited and not given:
+        client.setdefault("endpoint_url", inherited["endpoint"])
+    given = "key" in options or options.get("anon") or node_sets("AWS_ACCESS_KEY_ID")
+    if "keys" in inherited and not given:
+        options |= {**inherited["keys"], "profile": None}
+    return options | {"client_kwargs": client}
 
 
 def _explained(error: BaseException, url: str) -> StorageError:

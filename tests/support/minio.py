@@ -13,6 +13,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.proxy import running_proxy
+
 TOOLS = Path(__file__).resolve().parents[2] / ".tools" / "bin"
 KEY, SECRET = "reshard-test-key", "reshard-test-secret-do-not-print"
 
@@ -124,3 +126,11 @@ def s3(minio, monkeypatch):
     for name, value in minio.environment.items():
         monkeypatch.setenv(name, value)
     return minio.new_bucket()
+
+
+@pytest.fixture
+def proxy(s3, monkeypatch):
+    """A proxy through which the product, but not `s3.fs`, reaches the bucket."""
+    with running_proxy(s3.server.port) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+        yield proxy

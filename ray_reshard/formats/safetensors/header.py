@@ -10,7 +10,11 @@ import msgspec
 
 from ray_reshard.core import limits
 from ray_reshard.core.dtypes import BY_SAFETENSORS
-from ray_reshard.core.errors import DamagedCheckpointError, UnsupportedError
+from ray_reshard.core.errors import (
+    DamagedCheckpointError,
+    IncompleteCheckpointError,
+    UnsupportedError,
+)
 from ray_reshard.core.shard import FileImage, Shard
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.formats.pointers import refuse_pointer
@@ -50,12 +54,12 @@ def fetch_header(file: StoredFile) -> bytes:
     refuse_pointer(head, file.url)
     length = int.from_bytes(head[:8], "little")
     if len(head) <= 8:
-        raise _damaged(file, f"it has only {file.size} bytes, so it is truncated")
+        raise _truncated(file, f"it has only {file.size} bytes")
     if length > limits.MAX_HEADER_BYTES:
         limit = f"{limits.MAX_HEADER_BYTES:,}"
         raise _damaged(file, f"its header claims {length:,} bytes, and the limit is {limit}")
     if 8 + length > file.size:
-        raise _damaged(file, f"it is truncated inside its header of {length:,} bytes")
+        raise _truncated(file, f"it ends inside its header of {length:,} bytes")
     return head[8 : 8 + length] + file.read(len(head), 8 + length - len(head))
 
 
@@ -91,9 +95,9 @@ def parse_header(text: bytes, file: StoredFile, source: int) -> Header:
                 f"but its offsets span {stop - start:,}",
             )
         if base + stop > file.size:
-            raise _damaged(
+            raise _truncated(
                 file,
-                f"it is truncated, or its offsets are wrong: tensor {name!r} ends at byte "
+                f"tensor {name!r} ends at byte "
                 f"{base + stop:,}, and the file has only {file.size:,}",
             )
         if start != position:
@@ -109,6 +113,13 @@ def parse_header(text: bytes, file: StoredFile, source: int) -> Header:
 def _damaged(file: StoredFile, cause: str) -> DamagedCheckpointError:
     return DamagedCheckpointError(
         f"{file.url} is not a sound safetensors file: {cause}. "
+        "Copy the file again, or use an earlier checkpoint."
+    )
+
+
+def _truncated(file: StoredFile, cause: str) -> IncompleteCheckpointError:
+    return IncompleteCheckpointError(
+        f"{file.url} is truncated, or its header is wrong: {cause}. "
         "Copy the file again, or use an earlier checkpoint."
     )
 

@@ -3,7 +3,7 @@
 import json
 
 from ray_reshard.core.checkpoint import Checkpoint
-from ray_reshard.core.errors import UnsupportedError, some_names
+from ray_reshard.core.errors import IncompleteCheckpointError, some_names
 from ray_reshard.core.shard import FileImage, Shard
 from ray_reshard.formats.entries import ReadOptions, WriteOptions
 from ray_reshard.formats.index import read_indexed, refuse_lone_shard
@@ -32,7 +32,7 @@ def read_folder(folder: Folder, options: ReadOptions) -> Checkpoint:
         if indexed.sources == [folder.files[_SINGLE]]:
             return indexed
     if len(candidates) > 1:
-        raise UnsupportedError(
+        raise IncompleteCheckpointError(
             f"{folder.url} holds {some_names([file.name for file in candidates])}, and no single "
             "index or manifest.json says how they belong together. Name one file, restore "
             f"{_INDEX} or manifest.json, or describe files of ranks with --source-layout."

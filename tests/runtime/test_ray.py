@@ -1,0 +1,71 @@
+"""The Ray executor, on real clusters."""
+
+import subprocess
+import sys
+
+import pytest
+
+import ray_reshard
+from tests.support.command import run
+from tests.support.llama import files_of, save_llama
+from tests.support.tensors import assert_same_bits, load_whole
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    return folder, save_llama(folder, width=512, ffn=2048, vocabulary=8000)
+
+
+def test_threads_do_not_import_ray(tmp_path, model):
+    script = (
+        "import sys, ray_reshard; ray_reshard.convert(*sys.argv[1:], tp=2);"
+        "print(*{'ray', 's3fs', 'fsspec', 'ml_dtypes', 'torch'} & set(sys.modules))"
+    )
+    command = [sys.executable, "-c", script, model[0], tmp_path / "out"]
+    assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "\n"
+
+
+def test_auto_without_a_cluster_is_an_error(tmp_path, model):
+    env = {"RAY_TMPDIR": str(tmp_path)}
+    result = run("convert", model[0], tmp_path / "out", "--ray", "auto", status=1, env=env)
+    assert "--ray local" in result.stderr
+    assert not (tmp_path / "out").exists()
+
+
+def test_local_ray_writes_the_same_bytes_as_threads(tmp_path, model):
+    run("convert", model[0], tmp_path / "threads", "--tp", 2, "--pp", 2)
+    run(
+        "convert",
+        model[0],
+        tmp_path / "ray",
+        "--tp",
+        2,
+        "--pp",
+        2,
+        "--ray",
+        "local",
+        "--memory",
+        "9MB",
+    )
+    assert files_of(tmp_path / "ray") == files_of(tmp_path / "threads")
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """Its nodes start with no AWS variables."""
+    from ray.cluster_utils import Cluster
+
+    node = {"num_cpus": 1, "object_store_memory": 100 << 20}
+    cluster = Cluster(initialize_head=True, head_node_args={**node, "include_dashboard": False})
+    cluster.add_node(**node)
+    yield cluster
+    cluster.shutdown()
+
+
+def test_a_cluster_converts_between_buckets_with_the_drivers_settings(cluster, tmp_path, model, s3):
+    source = s3.upload(model[0], "model")
+    run("convert", source, s3.url("tp4"), "--tp", 4, "--ray", cluster.address)
+    assert "Equal" in run("diff", source, s3.url("tp4"), "--ray", cluster.address).stdout
+    ray_reshard.convert(s3.url("tp4"), tmp_path / "whole")
+    assert_same_bits(load_whole(tmp_path / "whole"), model[1])

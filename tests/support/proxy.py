@@ -1,0 +1,151 @@
+"""An HTTP proxy on loopback in front of MinIO: it counts, delays, limits and breaks requests."""
+
+import socket
+import socketserver
+import struct
+import threading
+import time
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+_CHUNK = 256 << 10
+
+
+@dataclass
+class Request:
+    method: str
+    target: str
+    headers: dict
+    sent: int = 0
+    """Bytes of the request's body."""
+    received: int = 0
+    """Bytes of the answer's body."""
+    status: int = 0
+
+    @property
+    def path(self):
+        return self.target.partition("?")[0]
+
+    @property
+    def is_part(self):
+        return self.method == "PUT" and "partNumber=" in self.target
+
+    @property
+    def is_read(self):
+        return self.method == "GET" and "range" in self.headers
+
+
+class Proxy(socketserver.ThreadingTCPServer):
+    """Set `delay` (seconds a request), `rate` (bytes a second, both ways together) or `fault`.
+
+    `fault(request)` returns None, a status to answer with, "reset" (before the server sees the
+    request), "lose" (after it has acted) or "cut" (halfway through the answer).
+    """
+
+    daemon_threads = True
+    request_queue_size = 256
+
+    def __init__(self, server_port):
+        super().__init__(("127.0.0.1", 0), _Connection)
+        self.server_port, self.requests = server_port, []
+        self.delay, self.rate, self.fault = 0, None, lambda request: None
+        self._lock, self._free_at = threading.Lock(), 0
+
+    @property
+    def endpoint(self):
+        return f"http://127.0.0.1:{self.server_address[1]}"
+
+    def wait_for_link(self, nbytes):
+        if self.rate:
+            with self._lock:
+                # A few milliseconds of credit make up for sleeping too long.
+                start = max(self._free_at, time.monotonic() - 0.005)
+                until = self._free_at = start + nbytes / self.rate
+            time.sleep(max(0, until - time.monotonic()))
+
+
+@contextmanager
+def running_proxy(server_port):
+    with Proxy(server_port) as proxy:
+        threading.Thread(target=proxy.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield proxy
+        finally:
+            proxy.shutdown()
+
+
+def _read_head(stream):
+    """Return the raw head, the words of its first line and its headers."""
+    lines = []
+    while (line := stream.readline()) != b"\r\n":
+        if not line:
+            raise ConnectionError
+        lines.append(line)
+    fields = (line.decode().partition(":") for line in lines[1:])
+    headers = {name.lower(): value.strip() for name, _, value in fields}
+    return b"".join(lines) + b"\r\n", lines[0].decode().split(), headers
+
+
+class _Connection(socketserver.StreamRequestHandler):
+    disable_nagle_algorithm = True
+
+    def handle(self):
+        self.buffer = memoryview(bytearray(_CHUNK))
+        address = ("127.0.0.1", self.server.server_port)
+        with suppress(OSError), socket.create_connection(address) as self.upstream:
+            self.upstream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            with self.upstream.makefile("rb") as self.answers:
+                while self.exchange():
+                    pass
+        self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
+    def exchange(self):
+        head, (method, target, _), headers = _read_head(self.rfile)
+        request = Request(method, target, headers, int(headers.get("content-length", 0)))
+        self.server.requests.append(request)
+        fault = self.server.fault(request)
+        time.sleep(self.server.delay)
+        if fault == "reset":
+            return False
+        if "expect" in headers:
+            self.connection.sendall(b"HTTP/1.1 100 Continue\r\n\r\n")
+        if isinstance(fault, int):
+            self.relay(self.rfile, None, request.sent)
+            self.refuse(request, fault)
+            return True
+        self.upstream.sendall(head)
+        self.relay(self.rfile, self.upstream, request.sent)
+        while request.status < 200:
+            head, words, headers = _read_head(self.answers)
+            request.status = int(words[1])
+        return fault != "lose" and self.answer(request, head, headers, cut=fault == "cut")
+
+    def answer(self, request, head, headers, *, cut):
+        chunked = request.method != "HEAD" and headers.get("transfer-encoding") == "chunked"
+        length = 0 if request.method == "HEAD" else int(headers.get("content-length", 0))
+        request.received = length // 2 if cut else length
+        self.connection.sendall(head)
+        self.relay(self.answers, self.connection, request.received)
+        while chunked and not cut:
+            line = self.answers.readline()
+            self.connection.sendall(line)
+            self.relay(self.answers, self.connection, int(line, 16) + 2)
+            chunked = int(line, 16) > 0
+        return not cut
+
+    def refuse(self, request, status):
+        request.status = status
+        code = {503: "SlowDown", 403: "AccessDenied", 507: "XMinioStorageFull"}.get(status, "Fault")
+        body = f"<Error><Code>{code}</Code><Message>Injected</Message></Error>"
+        head = f"HTTP/1.1 {status} {code}\r\nContent-Length: {len(body)}\r\n\r\n"
+        self.connection.sendall((head + body * (request.method != "HEAD")).encode())
+
+    def relay(self, source, sink, length):
+        while length:
+            count = source.readinto(self.buffer[: min(length, _CHUNK)])
+            if not count:
+                raise ConnectionError
+            self.server.wait_for_link(count)
+            if sink is not None:
+                sink.sendall(self.buffer[:count])
+            length -= count
