@@ -35,6 +35,9 @@ class Report:
     read_requests: int
     write_requests: int
     seconds: float
+    already_done: bool
+    retries: int
+    stages: dict[str, float]
 
 
 def convert(
@@ -103,6 +106,9 @@ def run_conversion(src: PathOrUrl, dst: PathOrUrl, options: Options, progress: P
             read_requests=done.traffic.requests,
             write_requests=done.parts,
             seconds=round(time.monotonic() - started, 3),
+            already_done=False,
+            retries=0,
+            stages={},
         )
 
     return predicting_first(attempt)
