@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import lru_cache
 
 from ray_reshard.core import limits
 from ray_reshard.core.checkpoint import Checkpoint
@@ -66,21 +66,15 @@ class RuleLayout:
         states, weights = optimizer_states(tensors), scales.scaled_weights(tensors)
         leaders = {name: state.owner for name, state in states.items()} | weights
         rules, followers = self._rules_for(tensors, leaders)
+        following = {scale: weight for scale, weight in weights.items() if scale in followers}
         placements = {}
         for name, tensor in tensors.items():
-            if name in followers and name in weights:
+            if name in following:
                 continue
             whole = name in states and states[name].is_count
             placement = self._placement(rules[name], tensor.ndim, only.get(name, ()), whole)
             placements[name] = _by_sections(name, placement, tensor) if tensor.fusion else placement
-        following = cache(scales.following)
-        for name in followers & weights.keys():
-            weight = tensors[weights[name]]
-            axes = scales.varying_axes(name, tensors[name].shape, weight.shape)
-            placement = placements[weights[name]]
-            fits = len(placement.shard) == weight.ndim  # If not, the weight's own check says so.
-            placements[name] = following(placement, axes if fits else (None,) * len(axes))
-        return placements
+        return placements | scales.placed_as_weights(following, tensors, placements)
 
     def _rules_for(
         self, names: Iterable[str], leaders: Mapping[str, str]

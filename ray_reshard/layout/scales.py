@@ -29,7 +29,7 @@ def configured_block(config: Mapping[str, Any] | None) -> Shape:
     return ()
 
 
-def varying_axes(name: str, scale: Shape, weight: Shape) -> Axes:
+def _varying_axes(name: str, scale: Shape, weight: Shape) -> Axes:
     """Return, for each axis of a scale, the weight's axis that it runs along, if any."""
     per_row = len(scale) == 1 and scale == weight[:1]
     first = 0 if per_row else len(weight) - len(scale)
@@ -49,9 +49,25 @@ def block_length(length: int, scales: int, configured: Shape, axis_from_end: int
     return None
 
 
-def following(weight: Placement, axes: Axes) -> Placement:
-    """Return the placement of a scale that is cut as its weight is."""
-    shard = tuple(() if axis is None else weight.shard[axis] for axis in axes)
+def placed_as_weights(
+    weights: Mapping[str, str], tensors: Mapping[str, Tensor], placements: Mapping[str, Placement]
+) -> dict[str, Placement]:
+    """Return, for scales and their weights' names, placements that cut both alike."""
+    alike: dict[tuple[int, Shape, Shape, bool], Placement] = {}
+    result = {}
+    for name, weight in weights.items():
+        shapes = tensors[name].shape, tensors[weight].shape
+        key = (id(placements[weight]), *shapes, name.endswith(_BLOCK_SCALE))
+        if key not in alike:
+            alike[key] = _following(placements[weight], _varying_axes(name, *shapes))
+        result[name] = alike[key]
+    return result
+
+
+def _following(weight: Placement, axes: Axes) -> Placement:
+    # A rule that lists too few dimensions is reported for the weight.
+    cuts: dict[int | None, tuple[str, ...]] = dict(enumerate(weight.shard))
+    shard = tuple(cuts.get(axis, ()) for axis in axes)
     sections: tuple[Section, ...] = ()
     if (first := weight.first_cut) is not None and first in axes:
         # A head need not be whole blocks, so heads count only where they are repeated.
@@ -73,7 +89,7 @@ def require_whole_blocks(
     """Check, for the names of a scale and its weight, that each rank gets its own blocks."""
     scale_name, name = names
     scale, weight = tensors[scale_name].shape, tensors[name].shape
-    for scale_axis, axis in enumerate(varying_axes(scale_name, scale, weight)):
+    for scale_axis, axis in enumerate(_varying_axes(scale_name, scale, weight)):
         if axis is None or placements[name].mesh.parts(placements[name].shard[axis]) == 1:
             continue
         block = block_length(weight[axis], scale[scale_axis], configured, axis - len(weight))

@@ -33,13 +33,14 @@ class Spreader:
         for spread, pattern in self._spreads:
             numbers = _numbers(pattern, names)
             count = spread.count or max(numbers.values(), default=0) + 1
+            places = self._mesh.axes[spread.over]
             for name, number in numbers.items():
                 if number >= count + spread.extra:
                     raise LayoutError(
                         f"Tensor {name!r} has number {number}, but {self._origin} counts only "
                         f"{count} of {spread.match!r}. Correct 'count'."
                     )
-                place, local_number = _deal(number, count, self._mesh.axes[spread.over])
+                place, local_number = _deal(number, count, places)
                 only[name] = (*only.get(name, ()), (spread.over, (place,)))
                 if spread.local and local_number != number:
                     stored = stored_names.get(name, name)

@@ -36,10 +36,11 @@ def storage_layout(degrees: Degrees) -> RuleLayout:
 class PresetLayouts:
     """The layouts of one checkpoint under its preset, at any degrees."""
 
-    def __init__(self, survey: Survey, *, complete: bool) -> None:
+    def __init__(self, survey: Survey, *, complete: bool, pad_to: int | None = None) -> None:
+        """The vocabulary is padded to a multiple of `pad_to`, which by default is --tp."""
         self.model: Model = survey.model
         self.checkpoint = survey.checked(complete=complete)
-        self._survey = survey
+        self._survey, self._pad_to = survey, pad_to
 
     def check(self, degrees: Degrees) -> None:
         """Raise LayoutError if the degrees cannot work. This tries one tensor of each kind."""
@@ -54,16 +55,13 @@ class PresetLayouts:
                     f"--{axis} can be {choices}."
                 )
 
-    def arrange(
-        self, degrees: Degrees, *, pad_to: int | None = None, head_copy: bool = True
-    ) -> Arrangement:
-        """The vocabulary is padded to a multiple of `pad_to`, which by default is --tp."""
+    def arrange(self, degrees: Degrees, *, head_copy: bool = True) -> Arrangement:
         self.check(degrees)
         checkpoint, slots = self.checkpoint, self._survey.slots
         if head_copy and degrees.get("pp", 1) > 1 and (tied := tied_names(self.model, checkpoint)):
             checkpoint = self._with_head(*tied)
             slots = slots | {name: slot for name in tied if (slot := self.model.slot(name))}
-        return self._layout(degrees, slots, pad_to).arrange(checkpoint)
+        return self._layout(degrees, slots).arrange(checkpoint)
 
     def _problem(self, axis: str, degree: int) -> str | None:
         if degree == 1 or axis == "fsdp":
@@ -78,7 +76,7 @@ class PresetLayouts:
             return f"it does not divide the {experts} experts." if experts % degree else None
         if (heads := self.model.size("heads")) and heads % degree:
             return f"it does not divide the {heads} attention heads."
-        layout = self._layout({"tp": degree}, self._survey.slots, None)
+        layout = self._layout({"tp": degree}, self._survey.slots)
         try:
             layout.arrange(self._sample)
         except LayoutError as error:
@@ -115,14 +113,12 @@ class PresetLayouts:
         }
         return replace(changed(checkpoint, changes), head_copies=copies)
 
-    def _layout(
-        self, degrees: Degrees, slots: Mapping[str, Slot], pad_to: int | None
-    ) -> RuleLayout:
+    def _layout(self, degrees: Degrees, slots: Mapping[str, Slot]) -> RuleLayout:
         preset, mesh = self.model.preset, _mesh(degrees)
         rules = [Rule(glob.escape(name)) for name in self._survey.loose]
         for template, slot in slots.items():
             if not slot.is_scale:
-                rules.append(self._rule(template, slot, mesh, pad_to))
+                rules.append(self._rule(template, slot, mesh))
         spread = []
         if mesh.get("pp", 1) > 1:
             layers = f"*{preset.layers.rpartition('.')[2]}.{{n}}.*"
@@ -133,12 +129,12 @@ class PresetLayouts:
         spec = LayoutSpec(mesh, rules, spread=spread, norms=preset.norms)
         return RuleLayout(spec, preset.name, warn_unused=False)
 
-    def _rule(self, template: str, slot: Slot, mesh: Degrees, pad_to: int | None) -> Rule:
+    def _rule(self, template: str, slot: Slot, mesh: Degrees) -> Rule:
         only: dict[str, int | list[int]] = {}
         if "pp" in mesh and slot.stage is not None:
             only["pp"] = slot.stage
         storage = "fsdp" if "fsdp" in mesh else None
-        if slot.cut is None or (mesh.get("tp", 1) == 1 and pad_to is None):
+        if slot.cut is None or (mesh.get("tp", 1) == 1 and self._pad_to is None):
             return Rule(template, only=only, storage=storage)
         heads = [self._heads(e.heads) for e in slot.branches if e.heads is not None]
         sections = self.model.sections(slot) if len(slot.branches) > 1 else None
@@ -148,7 +144,7 @@ class PresetLayouts:
             sections=sections,
             heads=heads or None,
             repeat=[entry.repeat for entry in slot.branches] if heads else False,
-            pad_to=(pad_to or mesh["tp"]) if slot.is_vocabulary else 1,
+            pad_to=(self._pad_to or mesh["tp"]) if slot.is_vocabulary else 1,
             storage=storage,
             only=only,
         )

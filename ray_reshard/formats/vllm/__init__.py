@@ -1,5 +1,16 @@
-"""Table entries."""
+"""vLLM's sharded_state: safetensors files for each tensor-parallel rank, and no index."""
 
-from ray_reshard.formats.entries import Entry
+from ray_reshard.formats.entries import Entry, FolderReader, Writer
 
-ENTRIES: tuple[Entry, ...] = ()
+RANK_FILES = r"model-rank-(\d+)-part-(\d+)\.safetensors"
+
+ENTRIES: tuple[Entry, ...] = (
+    FolderReader((RANK_FILES,), "vllm.sharded_state:read"),
+    Writer(
+        "vllm",
+        "vllm.sharded_state:write",
+        files=RANK_FILES,
+        markers=r"model-rank-0-part-0\.safetensors",
+        sharded=True,
+    ),
+)
