@@ -41,7 +41,7 @@ def explain_group(group: Group) -> Explanation:
     change = group.example
     found = redistribute(change.source, change.target, change.dtype.size)
     return Explanation(
-        patterns=tuple(group.patterns),
+        patterns=wording.patterns(group.names),
         tensors=tuple(group.names),
         shape=change.target.shape,
         dtype=change.dtype.name,

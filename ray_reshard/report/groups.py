@@ -1,7 +1,5 @@
 """Tensors sorted by how they are cut before and after, so that each kind is studied once."""
 
-import re
-from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
@@ -17,8 +15,6 @@ from ray_reshard.core.tensor import Tensor
 from ray_reshard.layout.arrangement import Arrangement
 from ray_reshard.layout.redistribution.cut import Cut
 from ray_reshard.report.source_ranks import rank_of_sources
-
-_NUMBER = re.compile(r"(?<![^._/])\d+(?![^._/])")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -47,14 +43,6 @@ class Group:
     @property
     def names(self) -> list[str]:
         return [name for change in self.changes for name in change.names]
-
-    @property
-    def patterns(self) -> list[str]:
-        """Return the names, with `*` for the numbers of those that differ in nothing else."""
-        patterns = [_NUMBER.sub("*", name) for name in self.names]
-        counts = Counter(patterns)
-        named = zip(patterns, self.names, strict=True)
-        return list(dict.fromkeys(glob if counts[glob] > 1 else name for glob, name in named))
 
 
 def group_tensors(source: Checkpoint, arrangement: Arrangement) -> list[Group]:

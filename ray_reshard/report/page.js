@@ -117,11 +117,15 @@ function drawTraffic() {
 
 // Groups of like tensors
 
+/** A line may not break inside a shape or a group of ranks. */
+const unbroken = (text) =>
+  text.replace("->", "\u2192").replace(/[{[].*?[}\]]/g, (list) => list.replaceAll(" ", "\u00a0"));
+
 function addCut(parent, title, extent, { text, boxes }) {
   const figure = add(parent, "figure", "", extent[0] === 1 ? "strip" : "");
   const canvas = add(figure, "canvas"), caption = add(figure, "figcaption", "", "quiet");
   add(caption, "b", title);
-  caption.append(` ${text}`);
+  caption.append(` ${unbroken(text).replace(" (", "\n(")}`);
   return () => drawCut(canvas, extent, boxes);
 }
 
@@ -133,7 +137,7 @@ function addVariant(parent, { title, rows }, place) {
   for (const name of ["step", "rank groups", "slice", "received"]) add(head, "th", name);
   rows.forEach(([action, ...rest], n) => {
     const row = add(table, "tr");
-    for (const text of [`${n + 1}. ${action}`, ...rest]) add(row, "td", text.replace("->", "\u2192"));
+    for (const text of [`${n + 1}. ${action}`, ...rest]) add(row, "td", unbroken(text));
   });
 }
 

@@ -13,9 +13,10 @@ from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.sizes import format_size
 from ray_reshard.layout.arrangement import Arrangement
 from ray_reshard.layout.redistribution.cut import Cut
+from ray_reshard.layout.redistribution.steps import total_bytes
 from ray_reshard.report import wording
-from ray_reshard.report.explain import explain_group
-from ray_reshard.report.groups import Change, Group, group_tensors
+from ray_reshard.report.explain import Explanation, explain_group
+from ray_reshard.report.groups import Change, group_tensors
 from ray_reshard.report.traffic import bytes_per_rank, traffic
 
 _MOST_PATTERNS = 4
@@ -23,12 +24,13 @@ _MOST_COLOURS = 4
 
 
 def render(source: Checkpoint, arrangement: Arrangement, totals: Mapping[str, int]) -> str:
-    """Totals whose key has "bytes" or "memory" in it are shown as sizes."""
+    """Totals whose key has "bytes" in it are shown as sizes."""
     groups = group_tensors(source, arrangement)
     changes = [change for group in groups for change in group.changes]
     last = max((int(change.source.rank.max(initial=0)) for change in changes), default=0)
     source_ranks = max(last + 1, source.mesh.size if source.mesh else 1)
     cut = source.mesh or wording.counted(source_ranks, "rank")
+    explained = sorted(((explain_group(group), group.example) for group in groups), key=_busiest)
     data = {
         "url": source.url,
         "source": f"{cut} ({source.format} format)",
@@ -36,7 +38,7 @@ def render(source: Checkpoint, arrangement: Arrangement, totals: Mapping[str, in
         "totals": [_total(key, value) for key, value in totals.items()],
         "rankBytes": bytes_per_rank(changes, arrangement.mesh.size),
         "traffic": asdict(traffic(changes, source_ranks, arrangement.mesh.size)),
-        "groups": [_card(group) for group in sorted(groups, key=_weight, reverse=True)],
+        "groups": [_card(*pair) for pair in explained],
     }
     style, script = _asset("page.css"), _asset("page.js")
     return Template(_asset("page.html")).substitute(
@@ -58,18 +60,18 @@ def _digest(text: str) -> str:
 
 
 def _total(key: str, value: int) -> tuple[str, str]:
-    is_size = "bytes" in key or "memory" in key
-    return key.replace("_", " "), format_size(value) if is_size else f"{value:,}"
+    is_size = "bytes" in key
+    return key.removesuffix("_bytes").replace("_", " "), format_size(
+        value
+    ) if is_size else f"{value:,}"
 
 
-def _weight(group: Group) -> int:
-    """The bytes that the target stores of the group."""
-    change = group.example
-    return int(change.target.sizes.sum()) * change.dtype.size * len(group.names)
+def _busiest(pair: tuple[Explanation, Change]) -> int:
+    return -total_bytes(pair[0].steps) * len(pair[0].tensors)
 
 
-def _card(group: Group) -> dict[str, Any]:
-    explanation, change = explain_group(group), group.example
+def _card(explanation: Explanation, change: Change) -> dict[str, Any]:
+    stored = int(change.target.sizes.sum()) * change.dtype.size * len(explanation.tensors)
     count, shown = wording.counted(len(explanation.tensors), "tensor"), _dimensions(change)
     notes = list(explanation.notes)
     if len(explanation.shape) > 2:
@@ -80,7 +82,7 @@ def _card(group: Group) -> dict[str, Any]:
         "morePatterns": max(0, len(explanation.patterns) - _MOST_PATTERNS),
         "summary": (
             f"{count} of {explanation.dtype} {list(explanation.shape)}, "
-            f"{format_size(_weight(group))} in the target"
+            f"{format_size(stored)} in the target"
         ),
         "extent": _as_plane([explanation.shape[d] for d in shown], 1),
         "source": {"text": explanation.source, "boxes": _boxes(change.source, shown)},

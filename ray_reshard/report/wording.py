@@ -1,6 +1,7 @@
 """Cuts and steps in words, the same in a terminal and on the page."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Iterable
 from itertools import groupby
 
 from ray_reshard.core.placement import Placement
@@ -10,6 +11,7 @@ from ray_reshard.layout.redistribution.steps import Step, Steps, total_bytes
 
 _MOST_RUNS = 4
 _MOST_GROUPS = 3
+_NUMBER = re.compile(r"(?<![^._/])([0-9]{1,9})(?![^._/])")
 
 
 def counted(count: int, noun: str) -> str:
@@ -21,7 +23,7 @@ def printable(name: str) -> str:
     return name if name.isprintable() else ascii(name)
 
 
-def rank_list(ranks: Sequence[int]) -> str:
+def rank_list(ranks: Collection[int]) -> str:
     """0, 1, 2, 3, 8 in any order is "0-3,8"."""
     runs = []
     for _, members in groupby(enumerate(sorted(ranks)), lambda pair: pair[1] - pair[0]):
@@ -30,6 +32,22 @@ def rank_list(ranks: Sequence[int]) -> str:
     if len(runs) > _MOST_RUNS:
         runs[_MOST_RUNS - 2 : -1] = ["..."]
     return ",".join(runs)
+
+
+def patterns(names: Iterable[str]) -> tuple[str, ...]:
+    """Write names that differ only in their numbers as one, such as "layers.{0-31}.bias"."""
+    alike: dict[tuple[str, ...], list[list[str]]] = {}
+    for name in names:
+        parts = _NUMBER.split(name)
+        alike.setdefault(tuple(parts[::2]), []).append(parts)
+    return tuple(
+        "".join(_either(set(column)) for column in zip(*members, strict=True))
+        for members in alike.values()
+    )
+
+
+def _either(texts: set[str]) -> str:
+    return texts.pop() if len(texts) == 1 else f"{{{rank_list(set(map(int, texts)))}}}"
 
 
 def cut_text(cut: Cut, placement: Placement | None) -> str:

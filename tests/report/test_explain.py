@@ -31,7 +31,7 @@ def test_like_tensors_are_explained_once():
     source = stored({name: ((8, 8), Placement(TP4, ROWS)) for name in names})
     placements = dict.fromkeys(names, Placement(TP4, COLUMNS)) | {"head": Placement(TP4, ROWS)}
     assert describe(explain(source, arranged(source, placements))).splitlines() == [
-        "layers.*.up",
+        "layers.{0,1}.up",
         "  2 tensors of float32 [8, 8]",
         "  From: 4 parts of [2, 8] on ranks 0-3 (dimension 0 by tp)",
         "  To:   4 parts of [8, 2] on ranks 0-3 (dimension 1 by tp)",
@@ -139,6 +139,11 @@ def test_a_name_cannot_steer_the_terminal():
         (["m_dist0.pdparams", "m_dist1.pdparams", "m_dist0.pdopt"], [0, 1, 0]),
         (["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"], [0, 0]),
         (["mp_rank_00_000/m.pt", "mp_rank_01_000/m.pt", "mp_rank_00_001/m.pt"], [0, 1, 2]),
+        (["shard-00002-model-00001-of-00001.st", "shard-00001-model-00001-of-00001.st"], [1, 0]),
+        (
+            ["mp_rank_00.pt", "zero_pp_rank_0_mp_rank_00.pt", "zero_pp_rank_1_mp_rank_00.pt"],
+            [0, 0, 1],
+        ),
         (["llama3.pt"], [0]),
     ],
 )

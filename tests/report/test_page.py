@@ -106,6 +106,7 @@ def test_92000_tensors_on_1024_ranks_make_a_small_document_that_can_be_searched(
     source = stored({name: ((64, 64), cuts[ROWS][n]) for name, n in experts.items()} | others)
     show(source, source.placements | {name: cuts[COLUMNS][n] for name, n in experts.items()})
     assert browser.texts("#found") == ["92,000 tensors in 21 groups"]
+    assert browser.texts("h3")[0] == "layers.{0-359}.experts.{0-255}.up"
     assert browser.run("return document.querySelectorAll('*').length") < 1000
     assert len(browser.texts("article")) == 12
     browser.click("#more")

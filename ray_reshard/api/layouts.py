@@ -1,0 +1,84 @@
+"""`layouts`: the degrees that work for a checkpoint on a number of devices."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ray_reshard.api.options import Options
+from ray_reshard.api.pipeline import open_source, request_of
+from ray_reshard.core import limits
+from ray_reshard.core.errors import UsageError
+from ray_reshard.layout.rules import RuleLayout
+from ray_reshard.report.choices import Choice, Chooser, Refusal
+from ray_reshard.report.normalisations import Normalisation, normalisations
+from ray_reshard.storage.urls import PathOrUrl, StorageOptions
+from ray_reshard.transform.degrees import PresetLayouts
+from ray_reshard.transform.prepare import prepare
+from ray_reshard.transform.preset import find_preset
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Layouts:
+    """`workable` begins with the choice whose fullest rank holds least."""
+
+    source: str
+    devices: int
+    workable: list[Choice]
+    refused: list[Refusal]
+    norms: list[Normalisation] | None
+
+
+def layouts(
+    src: PathOrUrl,
+    *,
+    devices: int,
+    model: PathOrUrl | None = None,
+    config: PathOrUrl | None = None,
+    source_layout: PathOrUrl | None = None,
+    dtype: str | None = None,
+    dequantize: bool = False,
+    include: Sequence[str] = (),
+    exclude: Sequence[str] = (),
+    norm_input: Sequence[int] | None = None,
+    layout: PathOrUrl | Mapping[str, Any] | None = None,
+    source_storage: StorageOptions | None = None,
+) -> Layouts:
+    """Try every choice of tp, pp, ep and fsdp whose product is `devices`, from metadata.
+
+    `norm_input` is the shape of a normalisation's input. It asks for the strategies of the
+    norms that `layout` declares, or else of the preset's.
+    """
+    options = Options.among(locals())
+    _check(devices, norm_input, has_layout=layout is not None)
+    request = replace(request_of(options), to="ranks")
+    source = open_source(src, options)
+    find_preset(request.model, source.config)  # A faulty --model is an error, not a refusal.
+    chooser = Chooser(source, replace(request, layout=None))
+    norms = None
+    if norm_input is not None:
+        if isinstance(request.layout, RuleLayout):
+            declared, checkpoint = request.layout.spec.norms, prepare(source, request).checkpoint
+        elif isinstance(chooser.preset, PresetLayouts):
+            declared, checkpoint = chooser.preset.model.preset.norms, chooser.preset.checkpoint
+        else:
+            declared, checkpoint = [], source
+        norms = normalisations(declared, checkpoint.tensors, tuple(norm_input), devices)
+    choices = list(chooser.choices(devices))
+    workable = [choice for choice in choices if isinstance(choice, Choice)]
+    return Layouts(
+        source=source.url,
+        devices=devices,
+        workable=sorted(workable, key=lambda choice: choice.bytes_per_rank),
+        refused=[choice for choice in choices if isinstance(choice, Refusal)],
+        norms=norms,
+    )
+
+
+def _check(devices: int, norm_input: Sequence[int] | None, *, has_layout: bool) -> None:
+    if type(devices) is not int or not 1 <= devices <= limits.MAX_RANKS:
+        raise UsageError(f"--devices is {devices!r}. Give a number from 1 to {limits.MAX_RANKS:,}.")
+    if norm_input is None:
+        if has_layout:
+            raise UsageError("Here --layout only declares norms. Add --norm-input, or drop it.")
+    elif not norm_input or not all(type(length) is int and length > 0 for length in norm_input):
+        raise UsageError(f"--norm-input is {norm_input!r}. Give positive lengths: 8,2048,4096.")

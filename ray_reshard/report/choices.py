@@ -1,0 +1,153 @@
+"""Every way to factor a number of devices into --tp, --pp, --ep and --fsdp."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from ray_reshard.core.arrays import Ints, Shape, ints
+from ray_reshard.core.checkpoint import Checkpoint
+from ray_reshard.core.errors import LayoutError
+from ray_reshard.layout.arrangement import Arrangement
+from ray_reshard.layout.norm_strategies import divisors
+from ray_reshard.transform.degrees import PresetLayouts
+from ray_reshard.transform.prepare import prepare, preset_layouts
+from ray_reshard.transform.request import Request
+
+
+@dataclass(frozen=True, slots=True)
+class Degrees:
+    tp: int
+    pp: int
+    ep: int
+    fsdp: int
+
+
+@dataclass(frozen=True, slots=True)
+class Choice(Degrees):
+    """The tensor bytes of the fullest rank and of the emptiest."""
+
+    bytes_per_rank: int
+    least_bytes_per_rank: int
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal(Degrees):
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class _Slices:
+    """Each tensor's kind, and a row for each kind with a column for each rank of --tp.
+
+    --fsdp chunks the `rows` of the kinds that are `chunked`.
+    """
+
+    kind: Ints
+    rows: Ints
+    row_bytes: Ints
+    chunked: Ints
+
+    @staticmethod
+    def of(arrangement: Arrangement) -> "_Slices":
+        tensors, placements = arrangement.checkpoint.tensors, arrangement.placements
+        kinds: dict[object, int] = {}
+        kind, table = [], []
+        for name, tensor in tensors.items():
+            key = (id(placements[name]), tensor.shape, tensor.dtype.size)
+            if key not in kinds:
+                kinds[key] = len(kinds)
+                shapes = _local_shapes(arrangement, name)
+                size, chunked = tensor.dtype.size, bool(placements[name].storage)
+                table.append([(s[0], math.prod(s[1:]) * size, chunked) for s in shapes])
+            kind.append(kinds[key])
+        columns = ints(table).reshape(len(table), arrangement.mesh.axes.get("tp", 1), 3)
+        return _Slices(ints(kind), *columns.transpose(2, 0, 1))
+
+    def first_and_last_chunk(self, fsdp: int) -> Ints:
+        """Return the bytes on the two ends of --fsdp: no chunk is longer than the one before."""
+        first = -(-self.rows // fsdp)
+        last = (self.rows - first * (fsdp - 1)).clip(0)
+        ends = [np.where(self.chunked, rows, self.rows) * self.row_bytes for rows in (first, last)]
+        return np.hstack(ends)
+
+
+def _local_shapes(arrangement: Arrangement, name: str) -> list[Shape]:
+    """--tp is the mesh's last axis, so the first holders are one of each of its ranks."""
+    selections = arrangement.selections(name)[: arrangement.mesh.axes.get("tp", 1)]
+    return [selection.shape or (1,) for _, selection in selections]
+
+
+class Chooser:
+    """Arranges once for each degree of each axis, and combines those by arithmetic.
+
+    A thousand devices have hundreds of choices, too many to arrange 92,000 tensors for each.
+    """
+
+    def __init__(self, source: Checkpoint, request: Request) -> None:
+        self._source, self._request = source, request
+        self._arranged: dict[Degrees, Arrangement | LayoutError] = {}
+        self._slices: dict[tuple[int, bool], _Slices] = {}
+        self._places: dict[tuple[str, int, bool], Ints] = {}
+
+    def choices(self, devices: int) -> Iterator[Choice | Refusal]:
+        for tp in divisors(devices):
+            for pp in divisors(devices // tp):
+                for ep in divisors(devices // (tp * pp)):
+                    fsdp = devices // (tp * pp * ep)
+                    try:
+                        loads = self._loads(tp, pp, ep, fsdp)
+                    except LayoutError as error:
+                        yield Refusal(tp, pp, ep, fsdp, str(error))
+                    else:
+                        yield Choice(tp, pp, ep, fsdp, int(loads.max()), int(loads.min()))
+
+    @cached_property
+    def preset(self) -> PresetLayouts | LayoutError:
+        try:
+            return preset_layouts(self._source, self._request)
+        except LayoutError as error:
+            return error
+
+    def _loads(self, tp: int, pp: int, ep: int, fsdp: int) -> Ints:
+        if tp == pp == ep == 1:
+            whole = _Slices.of(prepare(self._source, replace(self._request, degrees={"fsdp": 1})))
+            loads: Ints = whole.first_and_last_chunk(fsdp)[whole.kind].sum(axis=0)
+            return loads
+        # Stages may add a copy of a tied head, which the other axes then have to cut as well.
+        names = [self._arrange("pp", n, False).checkpoint.tensors for n in (1, pp)]
+        staged = names[0] is not names[1]
+        if (tp, staged) not in self._slices:
+            self._slices[tp, staged] = _Slices.of(self._arrange("tp", tp, staged))
+        slices = self._slices[tp, staged]
+        stage, place = self._place("pp", pp, False), self._place("ep", ep, staged)
+        counts = np.zeros((pp + 1, ep + 1, len(slices.rows)), dtype=np.int64)
+        np.add.at(counts, (stage, place, slices.kind), 1)
+        # The last entry on either axis counts the tensors that are everywhere along it.
+        counts = counts[:-1] + counts[-1:]
+        return (counts[:, :-1] + counts[:, -1:]) @ slices.first_and_last_chunk(fsdp)
+
+    def _place(self, axis: str, degree: int, staged: bool) -> Ints:
+        """Return each tensor's one coordinate on the axis, or -1 if it is at all of them."""
+        key = (axis, degree, staged)
+        if key not in self._places:
+            arrangement = self._arrange(*key)
+            placements = map(arrangement.placements.__getitem__, arrangement.checkpoint.tensors)
+            self._places[key] = ints([dict(p.only).get(axis, (-1,))[0] for p in placements])
+        return self._places[key]
+
+    def _arrange(self, axis: str, degree: int, staged: bool) -> Arrangement:
+        if isinstance(self.preset, LayoutError):
+            raise LayoutError(str(self.preset))
+        degrees = {"tp": 1, "pp": 2 if staged else 1, "ep": 1, "fsdp": 1} | {axis: degree}
+        key = Degrees(**degrees)
+        if key not in self._arranged:
+            try:
+                self._arranged[key] = self.preset.arrange(degrees)
+            except LayoutError as error:
+                self._arranged[key] = error
+        if isinstance(found := self._arranged[key], LayoutError):
+            raise LayoutError(str(found))
+        return found
