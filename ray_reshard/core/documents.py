@@ -1,10 +1,12 @@
 """JSON and YAML files, checked against a type."""
 
+import io
+import json
 from typing import Any, TypeVar
 
 import msgspec
 
-from ray_reshard.core.errors import DamagedCheckpointError, ReshardError
+from ray_reshard.core.errors import DamagedCheckpointError, IncompleteCheckpointError, ReshardError
 
 T = TypeVar("T")
 
@@ -13,12 +15,11 @@ MAX_YAML_BYTES = 16 << 20
 
 def parse_json(data: bytes, kind: type[T], url: str) -> T:
     """Parse a checkpoint's small JSON file as Python's writers make it, NaN included."""
-    import json
-
     try:
         return msgspec.convert(json.loads(data), kind)
     except (ValueError, msgspec.ValidationError, RecursionError) as error:
-        raise DamagedCheckpointError(
+        cut_short = isinstance(error, json.JSONDecodeError)
+        raise (IncompleteCheckpointError if cut_short else DamagedCheckpointError)(
             f"{url} is not the JSON that was expected: {error}. Copy the file again."
         ) from None
 
@@ -52,7 +53,8 @@ def load_yaml(data: bytes, url: str, error_type: type[ReshardError]) -> Any:
     if len(data) > MAX_YAML_BYTES:
         raise error_type(f"{url} has {len(data):,} bytes; the limit is {MAX_YAML_BYTES:,}.")
     try:
-        return yaml.load(data, Loader)
+        # From a stream, errors do not quote the line, which may hold a secret.
+        return yaml.load(io.BytesIO(data), Loader)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
-        problem = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
+        problem = " ".join(str(error).replace('in "<file>", ', "at ").split())
         raise error_type(f"{url} is not valid YAML: {problem}") from None

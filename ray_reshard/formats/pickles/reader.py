@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ray_reshard.core import limits
-from ray_reshard.core.errors import DamagedCheckpointError
+from ray_reshard.core.errors import DamagedCheckpointError, IncompleteCheckpointError
 from ray_reshard.formats.pickles.calls import (
     Calls,
     MalformedError,
@@ -99,7 +99,9 @@ class _Machine:
         finally:
             if pause:
                 gc.enable()
-        raise DamagedCheckpointError(
+        stopped = self._read(max(0, self._size - 1), 1) == b"."
+        cut_short = not stopped and (self._size < 2 or "truncated" in cause)
+        raise (IncompleteCheckpointError if cut_short else DamagedCheckpointError)(
             f"{self._url} is not a sound pickle: {cause}. "
             "Copy the file again, or use an earlier checkpoint."
         )

@@ -7,7 +7,7 @@ import numpy as np
 from ray_reshard.core.arrays import Ints, ints
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.dtypes import BYTE
-from ray_reshard.core.errors import DamagedCheckpointError, UnsupportedError
+from ray_reshard.core.errors import IncompleteCheckpointError, UnsupportedError
 from ray_reshard.core.tensor import Pieces, Tensor
 from ray_reshard.formats.entries import ReadOptions
 from ray_reshard.formats.pointers import refuse_pointer
@@ -61,7 +61,7 @@ def _metadata_file(folder: Folder) -> StoredFile:
             "tensors are copies of each other. Load it on the same ranks, and save it with "
             "use_collectives=True."
         )
-    raise DamagedCheckpointError(
+    raise IncompleteCheckpointError(
         f"{folder.url}/{dcp_metadata.NAME} is missing. Either the save never finished, or a copy "
         "left out this hidden file: fetch it, or use an earlier checkpoint."
     )
@@ -75,7 +75,7 @@ def _data_files(
     for name, (file_name, offset, length) in named_items:
         if offset + length > (file := files[file_name]).size:
             refuse_pointer(file.read(0, 64), file.url)
-            raise DamagedCheckpointError(
+            raise IncompleteCheckpointError(
                 f"An item of {name!r} ends at byte {offset + length:,} of {file.url}, which has "
                 f"only {file.size:,}. The file is truncated: copy it again, or use an earlier "
                 "checkpoint."

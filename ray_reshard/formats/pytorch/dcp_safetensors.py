@@ -10,7 +10,7 @@ from ray_reshard.core import limits, remap
 from ray_reshard.core.arrays import Shape
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.documents import parse_json
-from ray_reshard.core.errors import DamagedCheckpointError
+from ray_reshard.core.errors import DamagedCheckpointError, IncompleteCheckpointError
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.formats.entries import ReadOptions
 from ray_reshard.formats.pytorch import DCP_SAFETENSORS_FILES
@@ -47,7 +47,7 @@ def read(folder: Folder, options: ReadOptions) -> Checkpoint:
 def _require_every_part(folder: Folder, parts: set[tuple[int, int]]) -> None:
     total = max(total for _, total in parts)
     if len(parts) != total or any(not 0 < part <= of == total for part, of in parts):
-        raise DamagedCheckpointError(
+        raise IncompleteCheckpointError(
             f"The files of {folder.url} are named as parts 1 to {total} of a model, but "
             f"{len(parts)} different parts are there. Fetch the rest, or remove another save's."
         )

@@ -1,14 +1,17 @@
 """Writing a PyTorch distributed checkpoint."""
 
 import logging
+import operator
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
+from ray_reshard.core.arrays import Shape
 from ray_reshard.core.box import Box
 from ray_reshard.core.errors import some_names
 from ray_reshard.core.shard import FileImage, Selection, Shard
+from ray_reshard.core.tensor import Tensor
 from ray_reshard.formats.entries import WriteOptions
 from ray_reshard.formats.pytorch import dcp_metadata
 from ray_reshard.formats.pytorch.dcp_metadata import Chunk, Entry, Item, Metadata
@@ -22,6 +25,8 @@ log = logging.getLogger(__name__)
 MAX_CHUNK_BYTES = 256 << 20
 _PER_RANK = re.compile(r"(?i)(?<![a-z])(rng|random_state|data_?loader|sampler|rank_?\d+)(?![a-z])")
 
+_Selections = tuple[tuple[int, Selection], ...]
+
 
 def write(arrangement: Arrangement, options: WriteOptions) -> list[FileImage]:
     checkpoint = arrangement.checkpoint
@@ -32,15 +37,16 @@ def write(arrangement: Arrangement, options: WriteOptions) -> list[FileImage]:
             "may not fit another number of ranks.",
             some_names(per_rank),
         )
-    return dcp_images(arrangement)
+    return dcp_images(arrangement, padded=False)
 
 
 def dcp_images(
-    arrangement: Arrangement, *, prefix: str = "", planner_data: bool = True
+    arrangement: Arrangement, *, prefix: str = "", planner_data: bool = True, padded: bool = True
 ) -> list[FileImage]:
     """Return the data files and then the metadata, each with `prefix` before its name.
 
     The checkpoint's `opaque` and `values` become items of bytes, the former as they are.
+    With `padded`, a layout's padding becomes part of the global shape.
     """
     checkpoint = arrangement.checkpoint
     others = dict.fromkeys([*checkpoint.opaque, *checkpoint.values])
@@ -53,7 +59,9 @@ def dcp_images(
         else:
             metadata.others[name] = files[0].add([saved_value(checkpoint.values[name])])
     for name in checkpoint.tensors:
-        metadata.tensors[name] = _add_tensor(name, arrangement, files)
+        selections = arrangement.selections(name)
+        tensor = arrangement.padded(name) if padded else checkpoint.tensors[name]
+        metadata.tensors[name] = _add_tensor(name, tensor, selections, files)
     if planner_data:
         metadata.paths = paths_of([*checkpoint.tensors, *others], checkpoint.paths)
     return [
@@ -74,10 +82,13 @@ class _DataFile:
         return Item(self.name, start, self.size - start)
 
 
-def _add_tensor(name: str, arrangement: Arrangement, files: list[_DataFile]) -> Entry:
+def _add_tensor(
+    name: str, tensor: Tensor, selections: _Selections, files: list[_DataFile]
+) -> Entry:
     """Store each box once, with whichever of its holders has the least so far."""
-    selections, tensor = arrangement.selections(name), arrangement.padded(name)
-    boxes = _boxes(selections, tensor.dtype.size) or [(Box.of_shape(tensor.shape), [0])]
+    boxes = _boxes(selections, tensor.shape, tensor.dtype.size) or [
+        (Box.of_shape(tensor.shape), [0])
+    ]
     chunks = []
     for box, holders in boxes:
         file = min((files[rank] for rank in holders), key=lambda file: file.size)
@@ -87,13 +98,13 @@ def _add_tensor(name: str, arrangement: Arrangement, files: list[_DataFile]) -> 
 
 
 @lru_cache(maxsize=256)
-def _boxes(
-    selections: tuple[tuple[int, Selection], ...], item_size: int
-) -> list[tuple[Box, list[int]]]:
+def _boxes(selections: _Selections, shape: Shape, item_size: int) -> list[tuple[Box, list[int]]]:
     holders: defaultdict[Box, list[int]] = defaultdict(list)
     for rank, selection in selections:
         for region in selection.regions:
-            holders[region.box].append(rank)
+            start, stop = region.box.start, tuple(map(min, region.box.stop, shape))
+            if all(map(operator.lt, start, stop)):
+                holders[Box(start, stop)].append(rank)
     most = MAX_CHUNK_BYTES // item_size
     return [(part, ranks) for box, ranks in holders.items() for part in _moderate(box, most)]
 

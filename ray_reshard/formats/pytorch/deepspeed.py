@@ -1,7 +1,7 @@
 """The folders of DeepSpeed: which files a save has, and which saves can be converted."""
 
 from ray_reshard.core.checkpoint import Checkpoint
-from ray_reshard.core.errors import DamagedCheckpointError, UnsupportedError
+from ray_reshard.core.errors import IncompleteCheckpointError, UnsupportedError
 from ray_reshard.formats.entries import ReadOptions
 from ray_reshard.formats.pytorch import files as torch_files
 from ray_reshard.formats.pytorch.deepspeed_state import State
@@ -24,12 +24,11 @@ _VARIANTS = {
 def read_latest(folder: Folder, options: ReadOptions) -> Checkpoint:
     latest = folder.files["latest"]
     tag = latest.read_all(4096).decode("utf-8-sig", "replace").strip()
-    step = folder.subfolder(tag, latest.url)
-    if step.files:
+    if tag and (step := folder.subfolder(tag, latest.url)).files:
         return read_step(step, options)
     if folder.matching(_WHOLE_WEIGHTS):  # As on the Hub, where `latest` often outlives its folder.
         return torch_files.read_folder(folder, options)
-    raise DamagedCheckpointError(
+    raise IncompleteCheckpointError(
         f"{latest.url} names the folder {tag!r}, which is missing or empty. "
         "Fetch it, or name the folder of another step."
     )
@@ -48,7 +47,7 @@ def read_step(folder: Folder, options: ReadOptions) -> Checkpoint:
                 model_files = in_rank_order(folder, stage_3_files, ranks)
                 state.add_frozen_fragments(folder.store.map(Saved.open, model_files))
         elif stage_3_files or state.uses_zero:
-            raise DamagedCheckpointError(
+            raise IncompleteCheckpointError(
                 f"{folder.url} was saved with ZeRO, but has no zero_pp_rank_*_optim_states.pt, "
                 "where the float32 weights are. Fetch those files. Below stage 3 you can also "
                 f"name {_MODEL_FILE} itself, whose 'module' has weights in the training dtype."

@@ -3,11 +3,11 @@
 import re
 
 from ray_reshard.core.checkpoint import Checkpoint
-from ray_reshard.core.errors import DamagedCheckpointError, UnsupportedError, some_names
+from ray_reshard.core.errors import IncompleteCheckpointError, UnsupportedError, some_names
 from ray_reshard.formats.entries import ReadOptions
 from ray_reshard.formats.index import read_indexed, refuse_lone_shard
 from ray_reshard.formats.pickles.state import flatten
-from ray_reshard.formats.pytorch import SAVED_FILES
+from ray_reshard.formats.pytorch import RANK_FILES, SAVED_FILES
 from ray_reshard.formats.pytorch.saved import Saved, is_tensor
 from ray_reshard.formats.safetensors import whole as safetensors
 from ray_reshard.storage.folder import Folder
@@ -15,6 +15,7 @@ from ray_reshard.storage.store import StoredFile
 
 SINGLE = "pytorch_model.bin"
 INDEX = "pytorch_model.bin.index.json"
+_AWAITS_MARKER = rf"pytorch_model-\d+-of-\d+\.bin|{RANK_FILES}"
 TRAINER_STATE = (
     r"(training_args|optimizer|scheduler|scaler|sampler|rng_state)(_\d+)?(_rank\d+)?\.(bin|pth?)"
 )
@@ -70,14 +71,20 @@ def _model_file(folder: Folder) -> StoredFile:
     ]
     candidates = standard or indexes or others
     if not candidates:
-        raise DamagedCheckpointError(
+        raise IncompleteCheckpointError(
             f"{folder.url} has no file of weights: it holds {some_names(folder.files)}. "
             "If its save has finished, name the folder or the file with the weights."
+        )
+    if len(candidates) > 1 and re.fullmatch(_AWAITS_MARKER, candidates[0].name):
+        raise IncompleteCheckpointError(
+            f"{folder.url} holds {some_names([file.name for file in candidates])}, but neither "
+            f"{INDEX} nor manifest.json. If the save has finished, restore that file, or "
+            "describe files of ranks with --source-layout."
         )
     if len(candidates) > 1:
         raise UnsupportedError(
             f"{folder.url} holds {some_names([file.name for file in candidates])}, and no single "
-            f"index says how they belong together. Name one file, restore {INDEX} or "
-            "manifest.json, or describe files of ranks with --source-layout."
+            "index says how they belong together. Name one file, or describe "
+            "files of ranks with --source-layout."
         )
     return candidates[0]

@@ -5,7 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ray_reshard.core import limits
-from ray_reshard.core.errors import DamagedCheckpointError, UnsupportedError
+from ray_reshard.core.errors import (
+    DamagedCheckpointError,
+    IncompleteCheckpointError,
+    UnsupportedError,
+)
 from ray_reshard.formats.pointers import refuse_pointer
 from ray_reshard.formats.pytorch import zip_layout as layout
 from ray_reshard.storage.store import StoredFile
@@ -73,8 +77,9 @@ class Archive:
             starts.update(zip(unknown, self.file.store.map(self._read_start, unknown), strict=True))
         return starts
 
-    def damaged(self, cause: str) -> DamagedCheckpointError:
-        return DamagedCheckpointError(
+    def damaged(self, cause: str, *, short: bool = False) -> DamagedCheckpointError:
+        unfinished = short and self.size == self.file.size
+        return (IncompleteCheckpointError if unfinished else DamagedCheckpointError)(
             f"{self.label} is not a sound torch.save file: {cause}. "
             "Copy the file again, or use an earlier checkpoint."
         )
@@ -86,8 +91,10 @@ class Archive:
                 f"{self.label} is in the format that torch.save had before PyTorch 1.6. "
                 "Load it with torch.load, and save it again with torch.save."
             )
-        if not self._head.startswith(layout.LOCAL_MARK):
-            raise self.damaged("it does not start like a zip" if self._head else "it is empty")
+        if not self._head:
+            raise self.damaged("it is empty", short=True)
+        if not layout.LOCAL_MARK.startswith(self._head[:4]):
+            raise self.damaged("it does not start like a zip")
 
     def _read_start(self, name: str) -> int:
         record = self.records[name]
@@ -102,7 +109,7 @@ class Archive:
     def _find_directory(self) -> tuple[int, int]:
         at = self._tail.rfind(layout.END_MARK)
         if at < 0 or at + layout.END.size > len(self._tail):
-            raise self.damaged("it lacks the end of a zip, so it is truncated")
+            raise self.damaged("it lacks the end of a zip, so it is truncated", short=True)
         *_, size, offset, _ = layout.END.unpack_from(self._tail, at)
         locator = at - layout.LOCATOR.size
         if locator >= layout.END64.size and self._tail.startswith(layout.LOCATOR_MARK, locator):
