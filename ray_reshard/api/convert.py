@@ -1,27 +1,31 @@
 """`convert`: writing a target."""
 
-import os
-import re
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ray_reshard.api.options import Options
-from ray_reshard.api.pipeline import lay_out, predicting_first, resources_for
-from ray_reshard.core.errors import TargetError
-from ray_reshard.formats.side_files import SIDE_FILES
-from ray_reshard.formats.table import WRITERS
+from ray_reshard.api.pipeline import Conversion, lay_out, predicting_first, resources_for
+from ray_reshard.api.target import Contents, make_way, refuse_overlap
 from ray_reshard.runtime import progress as progress_styles
-from ray_reshard.runtime.compare import check_comparisons
+from ray_reshard.runtime import staging
+from ray_reshard.runtime.claim import claiming
+from ray_reshard.runtime.copying import Totals
 from ray_reshard.runtime.progress import Progress
-from ray_reshard.runtime.transfer import Target, transfer
+from ray_reshard.runtime.stages import Stages
+from ray_reshard.runtime.target import Target
+from ray_reshard.runtime.transfer import FINITE, REPLICAS, Transfer, Work, check_only
+from ray_reshard.runtime.verify import is_intact
+from ray_reshard.storage import retries
+from ray_reshard.storage.holder import Claim
+from ray_reshard.storage.store import StoredFile
 from ray_reshard.storage.urls import PathOrUrl, StorageOptions, locate
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Report:
-    """What a conversion did."""
+    """What a conversion did. Tasks, bytes and requests leave out what an earlier run had done."""
 
     source: str
     target: str
@@ -72,69 +76,102 @@ def convert(
     """Write the checkpoint at `src` to the folder `dst`, in another layout or format.
 
     The keywords are the options of `ray-reshard convert`. `fuse=False` is `--unfuse`.
+    A run that was stopped is resumed, and a finished one is not repeated.
     Raises a ReshardError, whose message says what to do, for anything that the input causes.
     """
     options = Options.among(locals())
     style = progress_styles.shown if progress else progress_styles.silent
-    return run_conversion(src, dst, options, style)
+    return run_conversion(src, dst, options, style, distrust=overwrite)
 
 
-def run_conversion(src: PathOrUrl, dst: PathOrUrl, options: Options, progress: Progress) -> Report:
-    started = time.monotonic()
-    target = _open_target(src, dst, options)
+def run_conversion(
+    src: PathOrUrl, dst: PathOrUrl, options: Options, progress: Progress, *, distrust: bool = False
+) -> Report:
+    """With `distrust`, a finished target is verified before it counts as done."""
+    return predicting_first(_Converting(src, dst, options, progress, distrust).attempt)
 
-    def attempt(predict: bool) -> Report:
-        conversion = lay_out(src, options, predict=predict)
+
+class _Converting:
+    def __init__(
+        self, src: PathOrUrl, dst: PathOrUrl, options: Options, progress: Progress, distrust: bool
+    ) -> None:
+        self._started, self._retries, self._stages = time.monotonic(), retries.count(), Stages()
+        self._src, self._options, self._progress, self._distrust = src, options, progress, distrust
+        self._is_damaged = False
+        self._target = Target(*locate(dst, options.target_storage))
+        refuse_overlap(locate(src, options.source_storage)[1], self._target.url)
+
+    def attempt(self, predict: bool) -> Report:
+        with self._stages("plan"):
+            contents = Contents.of(self._target)
+            if not (contents.is_empty or contents.state.names or self._options.overwrite):
+                raise contents.not_empty()
+            conversion, work = self._plan(predict)
+            if contents.plan not in (None, work.plan) and work.checkpoint.predictions is not None:
+                # The earlier run may have found the predictions wrong.
+                conversion, work = self._plan(predict=False)
+        # A finished target needs no claim, and so no right to write.
+        is_tidy = len(contents.state.names) == 2
+        if is_tidy and self._is_done(contents, work):
+            return self._report(conversion, None)
+        with claiming(self._target) as claim:
+            return self._report(conversion, self._run(work, claim))
+
+    def _plan(self, predict: bool) -> tuple[Conversion, Work]:
+        options = self._options
+        conversion = lay_out(self._src, options, predict=predict)
         checkpoint = conversion.arrangement.checkpoint
         for source in checkpoint.sources:
-            _refuse_overlap(source.url, target.url)
-        with resources_for(options, progress) as resources:
-            check_comparisons(checkpoint, resources)
-            done = transfer(
-                checkpoint, conversion.images, target, resources, check_finite=options.check_finite
-            )
+            if isinstance(source, StoredFile):
+                refuse_overlap(source.url, self._target.url)
+        checks = [FINITE] * options.check_finite + [REPLICAS] * options.check_replicas
+        return conversion, Work.of(checkpoint, conversion.images, options.writer.name, checks)
+
+    def _run(self, work: Work, claim: Claim) -> Totals | None:
+        target, contents = self._target, Contents.of(self._target)
+        run = contents.state.run
+        if run and run.stage == "placing" and staging.still_open(target, run) == []:
+            staging.discard(target, run)  # All that its commit lacked.
+            contents = Contents.of(target)
+        if self._is_done(contents, work):
+            staging.sweep(target)
+            return None
+        earlier, old = make_way(contents, work, overwrite=self._options.overwrite)
+        with resources_for(self._options, self._progress) as resources:
+            totals = Transfer(work, target, claim, resources, self._stages)(earlier, old)
+            totals.retries += resources.executor.resubmitted
+        return totals
+
+    def _is_done(self, contents: Contents, work: Work) -> bool:
+        receipt = contents.state.receipt
+        if receipt is None or self._is_damaged or not contents.is_finished(work):
+            return False
+        checks = set(work.run.receipt.checked).difference(receipt.checked)
+        if checks or self._distrust:
+            with self._stages("compare"), resources_for(self._options, self._progress) as resources:
+                self._is_damaged = self._distrust and not is_intact(
+                    self._target, receipt, resources
+                )
+                if not self._is_damaged:
+                    check_only(work, checks, resources)
+        return not self._is_damaged
+
+    def _report(self, conversion: Conversion, done: Totals | None) -> Report:
+        totals = done or Totals()
         return Report(
             source=conversion.source.url,
-            target=target.url,
-            format=target.format,
-            tensors=len(checkpoint.tensors),
+            target=self._target.url,
+            format=self._options.writer.name,
+            tensors=len(conversion.arrangement.checkpoint.tensors),
             ranks=conversion.arrangement.mesh.size,
             files=len(conversion.images),
-            tasks=done.tasks,
-            bytes_read=done.traffic.nbytes,
-            bytes_written=done.bytes_written,
-            read_requests=done.traffic.requests,
-            write_requests=done.parts,
-            seconds=round(time.monotonic() - started, 3),
-            already_done=False,
-            retries=0,
-            stages={},
-        )
-
-    return predicting_first(attempt)
-
-
-def _open_target(src: PathOrUrl, dst: PathOrUrl, options: Options) -> Target:
-    store, url = locate(dst, options.target_storage)
-    _refuse_overlap(locate(src, options.source_storage)[1], url)
-    if store.stat(url):
-        raise TargetError(f"The target {url} exists and is a file. Name a folder.")
-    listing = store.listing(url)
-    if (listing.files or listing.folders) and not options.overwrite:
-        raise TargetError(
-            f"The target {url} exists and is not empty. Choose another, or give --overwrite."
-        )
-    files = re.compile("|".join([SIDE_FILES, *(writer.files for writer in WRITERS.values())]))
-    markers = re.compile("|".join(writer.markers for writer in WRITERS.values()))
-    return Target(store, url, options.writer.name, files, markers)
-
-
-def _refuse_overlap(source_url: str, target_url: str) -> None:
-    source, target = (
-        os.path.realpath(url) if os.path.isabs(url) else url for url in (source_url, target_url)
-    )
-    if f"{source}/".startswith(f"{target.rstrip('/')}/"):
-        raise TargetError(
-            f"The target {target_url} is or contains the source {source_url}, which is never "
-            "changed. Choose another target."
+            tasks=totals.tasks,
+            bytes_read=totals.traffic.nbytes,
+            bytes_written=totals.bytes_written,
+            read_requests=totals.traffic.requests,
+            write_requests=totals.parts,
+            seconds=round(time.monotonic() - self._started, 3),
+            already_done=done is None,
+            retries=retries.count() - self._retries + totals.retries,
+            stages=self._stages.seconds,
         )

@@ -6,6 +6,7 @@ import click
 
 from ray_reshard.api.convert import convert
 from ray_reshard.cli import options
+from ray_reshard.cli.interrupts import resumable
 from ray_reshard.cli.output import counted, echo, echo_json
 from ray_reshard.core.sizes import format_size
 
@@ -31,10 +32,14 @@ def command(as_json: bool, **arguments: Any) -> None:
     """Write SRC to the folder DST in another layout or format.
 
     Both are paths or URLs (s3://, gs://, and as a source hf://). SRC's format is detected.
+    If a run is stopped, the same command resumes it.
     """
-    report = convert(**arguments, progress=True)
+    with resumable():
+        report = convert(**arguments, progress=True)
     if as_json:
         echo_json(report)
+    elif report.already_done:
+        echo(f"{report.target} holds this result already. Nothing to do.")
     else:
         echo(
             f"Wrote {counted(report.tensors, 'tensor')} for {counted(report.ranks, 'rank')} to "

@@ -5,7 +5,7 @@ import re
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.documents import MAX_YAML_BYTES, parse_yaml
 from ray_reshard.core.errors import (
-    DamagedCheckpointError,
+    IncompleteCheckpointError,
     LayoutError,
     UnsupportedError,
     UsageError,
@@ -19,10 +19,11 @@ from ray_reshard.layout.arrangement import Layout
 from ray_reshard.layout.rules import RuleLayout
 from ray_reshard.layout.spec import LayoutSpec
 from ray_reshard.storage.folder import Folder
+from ray_reshard.storage.state import FOLDER, unfinished, unfinished_run
 from ray_reshard.storage.store import Store, StoredFile
 
 # Naming one of these means its folder.
-_DESCRIBES_FOLDER = re.compile(r".*\.index\.json|manifest\.json|.*\.metadata")
+DESCRIBES_FOLDER = re.compile(r".*\.index\.json|manifest\.json|.*\.metadata")
 
 
 def read_layout(file: StoredFile) -> Layout:
@@ -45,7 +46,8 @@ def read_checkpoint(
     file = None if folder.files or folder.folders else store.stat(url)
     if file is not None:
         folder = Folder.open(store, url.rpartition("/")[0] or "/")
-    if file is not None and not _DESCRIBES_FOLDER.fullmatch(file.name):
+    _refuse_unfinished(folder)
+    if file is not None and not DESCRIBES_FOLDER.fullmatch(file.name):
         checkpoint = _read_file(file, options)
     else:
         reader = recognise(folder)
@@ -58,6 +60,13 @@ def read_checkpoint(
             raise _no_checkpoint(folder)
     add_side_files(checkpoint, folder)
     return checkpoint, layout
+
+
+def _refuse_unfinished(folder: Folder) -> None:
+    """A checkpoint that a run will replace is whole until the commit begins."""
+    run = unfinished_run(folder.store, folder.url) if FOLDER in folder.folders else None
+    if run and (run.is_committing or recognise(folder) is None):
+        raise unfinished(folder.url, run)
 
 
 def recognise(folder: Folder) -> FolderReader | None:
@@ -80,11 +89,13 @@ def _read_file(file: StoredFile, options: ReadOptions) -> Checkpoint:
     return reader.read(file)
 
 
-def _no_checkpoint(folder: Folder) -> DamagedCheckpointError:
-    names = [*folder.files, *folder.folders]
+def _no_checkpoint(folder: Folder) -> IncompleteCheckpointError:
+    names = [*folder.files, *(name for name in folder.folders if name != FOLDER)]
     if not names:
-        return DamagedCheckpointError(f"{folder.url} does not exist, or is empty. Check the path.")
-    return DamagedCheckpointError(
+        return IncompleteCheckpointError(
+            f"{folder.url} does not exist, or is empty. Check the path."
+        )
+    return IncompleteCheckpointError(
         f"{folder.url} is no checkpoint in a known format: it holds {some_names(names)}. If its "
         "save has finished, name the folder with the weights, or describe files of ranks with "
         "--source-layout."

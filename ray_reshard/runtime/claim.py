@@ -1,7 +1,61 @@
 """One run at a time on a target."""
 
-from ray_reshard.core.errors import TargetError
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ray_reshard.runtime.target import Target
+from ray_reshard.storage.holder import Claim, ClaimedError
+from ray_reshard.storage.lock import FileLock
+from ray_reshard.storage.state import FOLDER
+
+__all__ = ["CLAIM", "ClaimedError", "claiming", "confirm"]
+
+log = logging.getLogger(__name__)
+
+CLAIM = f"{FOLDER}/claim"
 
 
-class ClaimedError(TargetError):
-    """Another run holds the target."""
+class _Unguarded:
+    """For a store that has neither locks nor conditional writes."""
+
+    lost = False
+
+    def renew(self) -> bool:
+        return True
+
+    def release(self) -> None:
+        pass
+
+
+@contextmanager
+def claiming(target: Target) -> Iterator[Claim]:
+    claim = _acquire(target)
+    try:
+        yield claim
+    finally:
+        claim.release()
+
+
+def _acquire(target: Target) -> Claim:
+    if not target.store.remote:
+        return FileLock(target.url, target.url_of(CLAIM))
+    if s3 := target.s3:
+        from ray_reshard.storage.s3_client import RefusedError
+        from ray_reshard.storage.s3_lease import Lease
+
+        try:
+            return Lease(s3.client, target.url, target.url_of(CLAIM))
+        except RefusedError as error:
+            if error.status != 501:
+                raise
+        log.warning("%s has no conditional writes. Start no second run on it.", target.url)
+    return _Unguarded()
+
+
+def confirm(claim: Claim, target: Target) -> None:
+    if not claim.renew():
+        raise ClaimedError(
+            f"This run has lost its claim on {target.url}, and stops without committing. "
+            "Another run has taken over: let it finish, or run again."
+        )

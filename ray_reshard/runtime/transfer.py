@@ -1,118 +1,178 @@
-"""Staging the files of a target, and committing them."""
+"""One run on a claimed target: begun or taken up again, journalled, and committed."""
 
 import logging
 import os
-import re
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Collection, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
 
-import msgspec
-import numpy as np
+import xxhash
+from msgspec.structs import replace
 
-from ray_reshard.core.arrays import ints
 from ray_reshard.core.checkpoint import Checkpoint
-from ray_reshard.core.errors import DamagedCheckpointError, some_names
+from ray_reshard.core.errors import (
+    DamagedCheckpointError,
+    MispredictedError,
+    ReshardError,
+    StorageError,
+)
 from ray_reshard.core.shard import FileImage
-from ray_reshard.planner.pacing import choose_pace
-from ray_reshard.planner.segments import file_of
-from ray_reshard.planner.steps import Traffic
 from ray_reshard.planner.tasks import Planner
-from ray_reshard.runtime import receipt
-from ray_reshard.runtime.kernel import CopyJob
+from ray_reshard.runtime import checksums, commit, staging
+from ray_reshard.runtime.claim import confirm
+from ray_reshard.runtime.commit import OldFiles
+from ray_reshard.runtime.compare import check_comparisons
+from ray_reshard.runtime.copying import Copying, Nowhere, Totals
+from ray_reshard.runtime.journal import Journal, read_entries
+from ray_reshard.runtime.replicas import replica_comparisons
 from ray_reshard.runtime.resources import Resources
-from ray_reshard.storage.store import Store
+from ray_reshard.runtime.stages import Stages
+from ray_reshard.runtime.target import Target
+from ray_reshard.storage.holder import Claim
+from ray_reshard.storage.local import LocalStore
+from ray_reshard.storage.state import VERSION, Entry, Receipt, Run
 
 log = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True, slots=True)
-class Target:
-    """`files` and `markers` match the paths of an old checkpoint in any format."""
-
-    store: Store
-    url: str
-    format: str
-    files: re.Pattern[str]
-    markers: re.Pattern[str]
+FINITE, REPLICAS = "finite", "replicas"
 
 
 @dataclass(frozen=True, slots=True)
-class Transferred:
-    tasks: int
-    traffic: Traffic
-    bytes_written: int
-    parts: int
+class Work:
+    """`run` is the record with which it would start from nothing."""
 
+    checkpoint: Checkpoint
+    planner: Planner
+    run: Run
 
-def transfer(
-    checkpoint: Checkpoint,
-    images: Sequence[FileImage],
-    target: Target,
-    resources: Resources,
-    *,
-    check_finite: bool,
-) -> Transferred:
-    store, executor = target.store, resources.executor
-    planner = Planner(images, checkpoint.sources, checkpoint.predictions)
-    segments, in_order = planner.segments, not store.takes_parts
-    pace = choose_pace(
-        planner, resources.memory, executor.cores, remote_target=store.remote, whole_files=in_order
-    )
-    runs, plan = planner.divide(pace), segments.fingerprint(checkpoint.sources)
-    staging, sizes = f"{target.url}/{receipt.FOLDER}/{plan}", segments.file_sizes.tolist()
-    uploads = store.map(
-        lambda n: store.begin(f"{target.url}/{images[n].name}", sizes[n], f"{staging}/{n}"),
-        range(len(images)),
-    )
-    jobs = (
-        CopyJob(
-            task,
-            {n: uploads[n] for n in np.unique(file_of(task.parts.start)).tolist()},
-            check_finite=check_finite,
-            in_order=in_order,
+    @staticmethod
+    def of(
+        checkpoint: Checkpoint, images: Sequence[FileImage], format_name: str, checks: list[str]
+    ) -> "Work":
+        planner = Planner(images, checkpoint.sources, checkpoint.predictions)
+        segments, sources = planner.segments, checkpoint.sources
+        files = dict(zip(segments.names, segments.file_sizes.tolist(), strict=True))
+        receipt = Receipt(VERSION, format_name, segments.fingerprint(sources), files, checks)
+        versions = repr([(source.url, source.size, source.version) for source in sources])
+        run = Run(
+            VERSION,
+            id=os.urandom(8).hex(),
+            source=checkpoint.url.encode(errors="backslashreplace").decode(),
+            source_hash=xxhash.xxh3_64_hexdigest(versions.encode()),
+            receipt=receipt,
+            markers=max(1, sum(image.marker for image in images)),
         )
-        for task in planner.tasks(runs, pace.buffers)
-    )
-    outcomes = []
-    try:
-        with resources.progress("Writing", planner.parts.nbytes) as advance:
-            for outcome in executor.run(jobs, pace.concurrency):
-                outcomes.append(outcome)
-                advance(outcome.bytes_written)
-        if at := [address for outcome in outcomes for address in outcome.not_finite]:
-            names = some_names(dict.fromkeys(segments.names_at(ints(sorted(at)))), most=20)
-            raise DamagedCheckpointError(
-                f"Tensor {names} of {checkpoint.url} holds NaN or infinity. Nothing was committed."
-            )
-    except BaseException:
-        store.map(lambda upload: upload.abort(), uploads)
-        for folder in (staging, os.path.dirname(staging), target.url):
-            with suppress(OSError):
-                os.rmdir(folder)
-        raise
-    if at := [address for outcome in outcomes for address in outcome.overflowed]:
-        names = some_names(dict.fromkeys(segments.names_at(ints(sorted(at)))), most=20)
-        log.warning("The cast overflowed to infinity in %s.", names)
-    receipts: list[list[str]] = [[] for _ in images]
-    for (file, _), tag in sorted(item for o in outcomes for item in o.receipts.items()):
-        receipts[file].append(tag)
-    store.map(lambda upload: upload.sync(), uploads)
-    old = store.listing(target.url).files
-    for pattern in (target.markers, target.files):
-        store.map(store.delete, [file.url for name, file in old.items() if pattern.fullmatch(name)])
-    stretches = np.concatenate([outcome.stretches for outcome in outcomes], axis=1)
-    checksums = [checksum for outcome in outcomes for checksum in outcome.checksums]
-    table = receipt.encode_checksums(segments, stretches, checksums)
-    store.put(f"{target.url}/{receipt.CHECKSUMS}", table)
-    files = dict(zip(segments.names, sizes, strict=True))
-    record = receipt.Receipt(receipt.VERSION, target.format, plan, files)
-    store.put(f"{target.url}/{receipt.RECEIPT}", msgspec.json.encode(record))
-    plain = [n for n, image in enumerate(images) if not image.marker]
-    store.map(lambda n: uploads[n].complete(receipts[n]), plain)
-    for n in range(len(plain), len(images)):
-        uploads[n].complete(receipts[n])
-    with suppress(OSError):
-        os.rmdir(staging)
-    traffic = sum((outcome.traffic for outcome in outcomes), Traffic())
-    return Transferred(len(runs), traffic, planner.parts.nbytes, len(planner.parts))
+        return Work(checkpoint, planner, run)
+
+    @property
+    def plan(self) -> str:
+        return self.run.receipt.plan
+
+
+@dataclass(frozen=True, slots=True)
+class Resumable:
+    """An earlier run of the same plan, and the numbers of its files that have yet to appear."""
+
+    run: Run
+    files: list[int]
+
+
+class Transfer:
+    def __init__(
+        self, work: Work, target: Target, claim: Claim, resources: Resources, stages: Stages
+    ) -> None:
+        self._work, self._target, self._claim = work, target, claim
+        self._resources, self._stages = resources, stages
+        self._checks = work.run.receipt.checked
+        self._copying = Copying(work.planner, target.store, resources)
+        self._entries: list[Entry] = []
+        self._batches: list[str] = []
+
+    def __call__(self, earlier: Resumable | None, old: OldFiles) -> Totals:
+        """A fault in the data leaves nothing behind. Any other leaves a run to resume."""
+        target = self._target
+        with self._stages("compare"):
+            self._compare(earlier)
+        with self._stages("write"):
+            run = self._begin() if earlier is None else self._take_up(earlier.run)
+            run = self._write(run, is_recorded=earlier is not None)
+        with self._stages("commit"):
+            table = checksums.encode(self._work.planner.segments, self._entries)
+            run = commit.clear(target, run, old, self._claim)
+            files = range(len(run.receipt.files)) if earlier is None else earlier.files
+            commit.place(target, run, files, self._entries, table)
+            commit.close(target, run, self._batches)
+        return self._copying.totals
+
+    def _compare(self, earlier: Resumable | None) -> None:
+        """A run is recorded only after its comparisons, so they are not made again."""
+        checkpoint = self._work.checkpoint
+        if earlier is None:
+            check_comparisons(checkpoint, self._resources)
+        if REPLICAS in self._checks and not (earlier and REPLICAS in earlier.run.receipt.checked):
+            check_comparisons(replica_comparisons(checkpoint), self._resources)
+
+    def _begin(self) -> Run:
+        target, run = self._target, self._work.run
+        target.store.require_room(target.url, self._work.planner.parts.nbytes, None)
+        try:
+            return staging.begin(target, run)
+        except BaseException:
+            with suppress(ReshardError):
+                staging.discard(target, run)
+            raise
+
+    def _take_up(self, run: Run) -> Run:
+        target = self._target
+        entries, self._batches = read_entries(target, run)
+        if FINITE in self._checks and not all(entry.finite for entry in entries):
+            check_only(self._work, [FINITE], self._resources)
+        self._entries = entries
+        if not run.is_committing:
+            folder = target.url_of(staging.folder_of(run))
+            target.store.require_room(target.url, self._work.planner.parts.nbytes, folder)
+        log.info("Resuming %s after %d tasks.", target.url, len(self._entries))
+        return replace(run, receipt=self._work.run.receipt)
+
+    def _write(self, run: Run, *, is_recorded: bool) -> Run:
+        """Return the run with the entries that are in no batch, once every part is durable."""
+        target, claim = self._target, self._claim
+        done = {(file, part) for entry in self._entries for file, part, _ in entry.parts}
+        tasks = self._copying.run(
+            staging.uploads_of(target, run),
+            done,
+            self._work.checkpoint.url,
+            check_finite=FINITE in self._checks,
+        )
+        journal = Journal(target, run, claim, is_recorded=is_recorded)
+        checksums.import_meanwhile()
+        try:
+            with closing(tasks):
+                for entry in tasks:
+                    journal.add(entry)
+                    self._entries.append(entry)
+                    if claim.lost:
+                        confirm(claim, target)
+            last = journal.finish()
+        except BaseException as error:
+            journal.stop()
+            with suppress(StorageError):  # The first failure is the one to report.
+                confirm(claim, target)
+                if isinstance(error, DamagedCheckpointError | MispredictedError):
+                    staging.discard(target, run)
+                else:
+                    journal.flush()
+            raise
+        self._batches += journal.batches
+        return replace(run, entries=[*run.entries, *last])
+
+
+def check_only(work: Work, checks: Collection[str], resources: Resources) -> None:
+    """Make checks that the run which wrote the bytes was not asked for."""
+    checkpoint = work.checkpoint
+    if REPLICAS in checks:
+        check_comparisons(replica_comparisons(checkpoint), resources)
+    if FINITE in checks:
+        nowhere = [Nowhere()] * len(work.run.receipt.files)
+        copying = Copying(work.planner, LocalStore(), resources)
+        list(copying.run(nowhere, (), checkpoint.url, check_finite=True))

@@ -1,21 +1,27 @@
 """Files on a disk or a shared file system, without the cost of importing fsspec."""
 
+import errno
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ray_reshard.core.errors import StorageError
+from ray_reshard.core.sizes import format_size
 from ray_reshard.storage.store import Listing, Store, StoredFile
+
+_THIS_PROCESS = os.urandom(8)
 
 
 def _failure(action: str, path: str, error: OSError) -> StorageError:
-    return StorageError(f"Cannot {action} {path}: {error.strerror}.")
+    full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    advice = " Make room, and run the same command again to resume." if full else ""
+    return StorageError(f"Cannot {action} {path}: {error.strerror}.{advice}")
 
 
 @contextmanager
-def _reporting(action: str, path: str) -> Iterator[None]:
+def reporting(action: str, path: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -34,22 +40,36 @@ def _sync(path: str) -> None:
         os.close(descriptor)
 
 
-def _move_into_place(staged: str, path: str) -> None:
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    os.replace(staged, path)
-    _sync(os.path.dirname(path))
+def _sync_folder(path: str) -> None:
+    try:
+        _sync(path)
+    except OSError as error:
+        # It is gone, we may not list it, or its file system has no such call.
+        if error.errno not in (errno.ENOENT, errno.EACCES, errno.EINVAL, errno.ENOTSUP):
+            raise
+
+
+def _folders_between(paths: Iterable[str], top: str) -> list[str]:
+    """The deepest come first."""
+    folders = set()
+    for path in paths:
+        while (path := os.path.dirname(path)).startswith(f"{top}/") and path not in folders:
+            folders.add(path)
+    return sorted(folders, reverse=True)
 
 
 @dataclass(frozen=True)
 class LocalStore(Store):
     remote = False
+    driver: bytes = field(default=_THIS_PROCESS, compare=False, repr=False)
+    """Tells a worker that the paths are another process's."""
 
     def resolve(self, url: str) -> str:
         return os.path.abspath(os.path.expanduser(url.removeprefix("file://")))
 
     def listing(self, url: str) -> Listing:
         listing = Listing({}, [])
-        with _reporting("list", url), suppress(FileNotFoundError, NotADirectoryError):
+        with reporting("list", url), suppress(FileNotFoundError, NotADirectoryError):
             for name in sorted(os.listdir(url)):
                 if file := self.stat(f"{url}/{name}"):
                     listing.files[name] = file
@@ -58,38 +78,82 @@ class LocalStore(Store):
         return listing
 
     def stat(self, url: str) -> StoredFile | None:
-        with _reporting("open", url), suppress(FileNotFoundError, NotADirectoryError):
+        with reporting("open", url), suppress(FileNotFoundError, NotADirectoryError):
             status = os.stat(url)
             if stat.S_ISREG(status.st_mode):
                 return StoredFile(self, url, status.st_size, _version(status))
         return None
 
     def open(self, file: StoredFile) -> "_Reader":
-        with _reporting("read", file.url):
-            return _Reader(file, os.open(file.url, os.O_RDONLY))
+        with reporting("read", file.url):
+            return _Reader(file, self.open_shared(file.url, os.O_RDONLY))
+
+    def open_shared(self, path: str, flags: int) -> int:
+        """Open a file that the driver has seen."""
+        try:
+            return os.open(path, flags)
+        except (FileNotFoundError, NotADirectoryError):
+            if self.driver == _THIS_PROCESS:
+                raise
+            raise StorageError(
+                f"A worker on {os.uname().nodename} cannot see {path}, which the driver saw. "
+                "Storage must be shared: mount it at the same path on every node, or use s3://."
+            ) from None
 
     def put(self, url: str, data: bytes) -> None:
-        with _reporting("write", url):
+        with reporting("write", url):
             os.makedirs(os.path.dirname(url), exist_ok=True)
             with open(f"{url}.partial", "wb") as file:
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
-            _move_into_place(file.name, url)
+            os.replace(file.name, url)
+            _sync_folder(os.path.dirname(url))
 
     def delete(self, url: str) -> None:
-        with _reporting("remove", url), suppress(FileNotFoundError):
+        with reporting("remove", url), suppress(FileNotFoundError):
             os.unlink(url)
 
+    def delete_folder(self, url: str) -> None:
+        if os.path.islink(url):
+            self.delete(url)
+            return
+        super().delete_folder(url)
+        with suppress(OSError):
+            os.rmdir(url)
+
+    def settle(self, urls: Iterable[str], top: str) -> None:
+        if paths := list(urls):
+            with reporting("write", top):
+                for folder in (*_folders_between(paths, top), top):
+                    _sync_folder(folder)
+
+    def prune(self, urls: Iterable[str], top: str) -> None:
+        for folder in _folders_between(urls, top):
+            with suppress(OSError):
+                os.rmdir(folder)
+
+    def require_room(self, url: str, nbytes: int, staging_url: str | None) -> None:
+        with reporting("write", url):
+            disk = os.statvfs(url)
+            for entry in os.scandir(staging_url) if staging_url else ():
+                nbytes -= entry.stat().st_blocks * 512
+        free = disk.f_bavail * disk.f_frsize
+        if disk.f_blocks and nbytes > free:  # Some mounts report no size at all.
+            raise StorageError(
+                f"There is not enough free space for {url}: it needs {format_size(nbytes)} more, "
+                f"and its disk has {format_size(free)}. Make room, or choose another target."
+            )
+
     def begin(self, url: str, size: int, staging_url: str) -> "_StagedFile":
-        with _reporting("write", staging_url):
+        with reporting("write", staging_url):
             os.makedirs(os.path.dirname(staging_url), exist_ok=True)
             with open(staging_url, "wb") as file:
                 file.truncate(size)
         return self.resume(url, staging_url)
 
     def resume(self, url: str, handle: str) -> "_StagedFile":
-        return _StagedFile(url, handle)
+        return _StagedFile(self, url, handle)
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,31 +179,39 @@ class _Reader:
 
 @dataclass(frozen=True, slots=True)
 class _StagedFile:
+    store: LocalStore
     url: str
     handle: str
 
     def open(self) -> "_Writer":
-        with _reporting("write", self.url):
-            return _Writer(self.url, os.open(self.handle, os.O_WRONLY))
+        with reporting("write", self.url):
+            return _Writer(self.url, self.store.open_shared(self.handle, os.O_WRONLY))
 
     def sync(self) -> None:
-        with _reporting("write", self.url):
+        with reporting("write", self.url):
             _sync(self.handle)
 
     def complete(self, receipts: Sequence[str]) -> None:
-        with _reporting("write", self.url):
-            _move_into_place(self.handle, self.url)
+        with reporting("write", self.url):
+            os.makedirs(os.path.dirname(self.url), exist_ok=True)
+            os.replace(self.handle, self.url)
 
     def abort(self) -> None:
-        LocalStore().delete(self.handle)
+        self.store.delete(self.handle)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Writer:
+    """It has written between `start` and `stop`."""
+
     url: str
     descriptor: int
+    start: int = 0
+    stop: int = 0
 
     def write(self, part: int, offset: int, data: memoryview) -> str:
+        self.start = min(self.start, offset) if self.stop else offset
+        self.stop = max(self.stop, offset + len(data))
         try:
             while (count := os.pwrite(self.descriptor, data, offset)) < len(data):
                 data, offset = data[count:], offset + count
@@ -148,5 +220,11 @@ class _Writer:
         return ""
 
     def close(self) -> None:
-        with _reporting("write", self.url):
+        if hasattr(os, "posix_fadvise"):
+            # Starts the write-back, so that a later fsync has little to wait for.
+            with suppress(OSError):
+                os.posix_fadvise(
+                    self.descriptor, self.start, self.stop - self.start, os.POSIX_FADV_DONTNEED
+                )
+        with reporting("write", self.url):
             os.close(self.descriptor)

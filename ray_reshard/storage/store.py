@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import ClassVar, Protocol, TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar
 
 from ray_reshard.core import limits
 from ray_reshard.core.errors import DamagedCheckpointError
@@ -87,7 +87,7 @@ class Upload(Protocol):
         """Make what has been written durable."""
 
     def complete(self, receipts: Sequence[str]) -> None:
-        """Make the file appear, whole, in place of any old one."""
+        """Make the file appear, whole, in place of any old one. `Store.settle` follows."""
 
     def abort(self) -> None: ...
 
@@ -128,6 +128,34 @@ class Store(ABC):
 
     @abstractmethod
     def resume(self, url: str, handle: str) -> Upload: ...
+
+    def get(self, file: StoredFile, limit: int) -> bytes | None:
+        """Read a file that a live run may replace or remove at any time."""
+        found: StoredFile | None = file
+        while found is not None:
+            try:
+                return found.read_all(limit)
+            except DamagedCheckpointError:
+                found, before = self.stat(file.url), found
+                if found == before:
+                    raise
+        return None
+
+    def delete_folder(self, url: str) -> None:
+        """Remove a folder that holds only files."""
+        self.map(self.delete, [file.url for file in self.listing(url).files.values()])
+
+    def settle(self, urls: Iterable[str], top: str) -> None:  # noqa: B027
+        """Make it durable that these files, below the folder `top`, have appeared or gone."""
+
+    def prune(self, urls: Iterable[str], top: str) -> None:  # noqa: B027
+        """Remove the empty folders between these files and the folder `top`."""
+
+    def require_room(self, url: str, nbytes: int, staging_url: str | None) -> None:  # noqa: B027
+        """Stop unless so many bytes fit, counting those in the folder `staging_url` as written."""
+
+    def together(self, *requests: Callable[[], Any]) -> list[Any]:
+        return self.map(lambda request: request(), requests)
 
     def map(self, request: Callable[[T], R], items: Iterable[T]) -> list[R]:
         """Make a request for each item: concurrently, where each is a round trip."""

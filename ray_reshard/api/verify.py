@@ -1,0 +1,54 @@
+"""`verify`: reading a target again, against the checksums made when it was written."""
+
+from dataclasses import dataclass
+
+from ray_reshard.api.options import Options
+from ray_reshard.api.pipeline import resources_for
+from ray_reshard.core.errors import ReshardError
+from ray_reshard.runtime import progress as progress_styles
+from ray_reshard.runtime.target import Target
+from ray_reshard.runtime.verify import Damage, find_damage
+from ray_reshard.storage.state import RECEIPT, State, unfinished
+from ray_reshard.storage.urls import PathOrUrl, StorageOptions, locate
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Verification:
+    """True if every byte is as it was written."""
+
+    target: str
+    intact: bool
+    files: int
+    bytes: int
+    damage: list[Damage]
+
+    def __bool__(self) -> bool:
+        return self.intact
+
+
+def verify(
+    dst: PathOrUrl,
+    *,
+    ray: str | None = None,
+    memory: int | str | None = None,
+    target_storage: StorageOptions | None = None,
+    progress: bool = False,
+) -> Verification:
+    """Check a folder that `convert` wrote. Raises a ReshardError if it cannot be checked."""
+    options = Options.among(locals())
+    target = Target(*locate(dst, options.target_storage))
+    state = State.read(target.store, target.url)
+    if state.run and (state.run.is_committing or not state.receipt):
+        raise unfinished(target.url, state.run)
+    if state.receipt is None:
+        raise ReshardError(
+            f"{target.url} has no {RECEIPT}, so there are no checksums to verify. Name a folder "
+            "that 'ray-reshard convert' wrote, or compare two checkpoints with 'ray-reshard diff'."
+        )
+    style = progress_styles.shown if progress else progress_styles.silent
+    with resources_for(options, style) as resources:
+        damage = find_damage(target, state.receipt, resources)
+    sizes = state.receipt.files.values()
+    return Verification(
+        target=target.url, intact=not damage, files=len(sizes), bytes=sum(sizes), damage=damage
+    )

@@ -1,0 +1,24 @@
+"""`ray-reshard clean`."""
+
+import click
+
+from ray_reshard.api.clean import clean
+from ray_reshard.cli import options
+from ray_reshard.cli.output import echo, echo_json
+
+
+@click.command(epilog="Example:  ray-reshard clean s3://models/final")
+@options.location("dst")
+@options.as_json
+def command(dst: str, as_json: bool) -> None:
+    """Remove an unfinished run from DST, and abort its uploads.
+
+    A whole checkpoint, other files and other people's uploads stay.
+    """
+    removed = clean(dst)
+    if as_json:
+        echo_json({"target": dst, "removed": removed})
+    else:
+        echo(
+            f"Removed the unfinished run in {dst}." if removed else f"{dst} has no unfinished run."
+        )

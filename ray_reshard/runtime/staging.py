@@ -1,0 +1,109 @@
+"""A run's uploads: opening them, finding them again, and giving them up."""
+
+from collections.abc import Collection, Iterator
+
+import msgspec
+from msgspec.structs import replace
+
+from ray_reshard.runtime.claim import CLAIM
+from ray_reshard.runtime.target import Target
+from ray_reshard.storage import retries
+from ray_reshard.storage.state import CHECKSUMS, FOLDER, RECEIPT, RUN, Run
+from ray_reshard.storage.store import Upload
+
+Uploads = list[Upload]
+
+
+def record(target: Target, run: Run) -> None:
+    target.store.put(target.url_of(RUN), msgspec.json.encode(run))
+
+
+def folder_of(run: Run) -> str:
+    """It holds the journal's batches, and the files of a store that stages by name."""
+    return f"{FOLDER}/{run.id}"
+
+
+def _staged(target: Target, run: Run) -> Iterator[tuple[str, int, str]]:
+    for number, (path, size) in enumerate(run.receipt.files.items()):
+        yield target.url_of(path), size, target.url_of(f"{folder_of(run)}/{number}")
+
+
+def begin(target: Target, run: Run) -> Run:
+    """Open every file. The run that is returned has yet to be recorded."""
+    record(target, run)
+    retried = retries.count()
+    uploads = target.store.map(lambda file: target.store.begin(*file), _staged(target, run))
+    handles = [upload.handle for upload in uploads] if target.s3 else []
+    if retries.count() > retried:
+        _abort_unrecorded(target, run, keep=set(handles))
+    return replace(run, stage="writing", uploads=handles)
+
+
+def uploads_of(target: Target, run: Run) -> Uploads:
+    """Staged names are never taken from the record, as the folder may have been moved."""
+    staged = list(_staged(target, run))
+    handles = run.uploads if target.s3 else [name for _, _, name in staged]
+    return [target.store.resume(url, h) for (url, _, _), h in zip(staged, handles, strict=False)]
+
+
+def still_open(target: Target, run: Run) -> list[int] | None:
+    """Return the numbers of the files that have yet to appear, or None if any is lost."""
+    sizes = run.receipt.files
+    if run.stage == "starting" or (target.s3 and len(run.uploads) != len(sizes)):
+        return None
+    is_open = _are_open(target, run)
+    gone = {path: sizes[path] for path, opened in zip(sizes, is_open, strict=True) if not opened}
+    if gone and (run.stage != "placing" or target.missing(gone)):
+        return None
+    return [number for number, opened in enumerate(is_open) if opened]
+
+
+def _are_open(target: Target, run: Run) -> list[bool]:
+    staged = list(_staged(target, run))
+    if s3 := target.s3:
+        from ray_reshard.storage.s3_uploads import is_open
+
+        return s3.map(lambda n: is_open(s3, staged[n][0], run.uploads[n]), range(len(staged)))
+    files = target.store.listing(target.url_of(folder_of(run))).files
+    sizes = {file.url: file.size for file in files.values()}
+    # Only a local file has its size from the start.
+    return [n in sizes and (target.store.remote or sizes[n] == size) for _, size, n in staged]
+
+
+def discard(target: Target, run: Run) -> None:
+    """Remove a run. Of a broken commit, a checkpoint stays only if it is whole."""
+    if run.stage == "placing" and still_open(target, run) != []:
+        _remove_checkpoint(target, [*reversed(run.receipt.files)], run.markers)
+    elif run.stage == "clearing" and len(target.files(run.old)) < len(run.old):
+        _remove_checkpoint(target, run.old, 0)
+    if run.stage == "starting":
+        _abort_unrecorded(target, run)
+    elif target.s3:
+        target.store.map(lambda upload: upload.abort(), uploads_of(target, run))
+    target.delete([RUN])
+    sweep(target)
+
+
+def _remove_checkpoint(target: Target, paths: list[str], markers: int) -> None:
+    target.delete(paths[:markers])
+    target.delete([RECEIPT, CHECKSUMS, *paths[markers:]])
+
+
+def _abort_unrecorded(target: Target, run: Run, keep: Collection[str] = ()) -> None:
+    if s3 := target.s3:
+        from ray_reshard.storage.s3_uploads import abort_unrecorded
+
+        abort_unrecorded(s3, list(map(target.url_of, run.receipt.files)), target.url_of(RUN), keep)
+
+
+def is_litter(name: str) -> bool:
+    """Whether a name in the folder of the state has no use once there is no run."""
+    return f"{FOLDER}/{name}" not in (RECEIPT, CHECKSUMS, CLAIM)
+
+
+def sweep(target: Target) -> None:
+    """Remove what dead runs have left in the folder of the state."""
+    listing = target.store.listing(target.url_of(FOLDER))
+    target.delete(f"{FOLDER}/{name}" for name in listing.files if is_litter(name))
+    for name in listing.folders:
+        target.store.delete_folder(target.url_of(f"{FOLDER}/{name}"))

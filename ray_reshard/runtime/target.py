@@ -1,0 +1,43 @@
+"""The folder that a conversion writes to."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, cast
+
+from ray_reshard.storage.store import Store, StoredFile
+
+if TYPE_CHECKING:
+    from ray_reshard.storage.s3 import S3Store
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    store: Store
+    url: str
+
+    @property
+    def s3(self) -> "S3Store | None":
+        return cast("S3Store", self.store) if self.url.startswith("s3://") else None
+
+    def url_of(self, path: str) -> str:
+        return f"{self.url}/{path}"
+
+    def files(self, paths: Iterable[str]) -> dict[str, StoredFile]:
+        """Return those that exist, from one listing of each folder."""
+        split = {path: self.url_of(path).rpartition("/") for path in paths}
+        folders = list({folder for folder, _, _ in split.values()})
+        listings = dict(zip(folders, self.store.map(self.store.listing, folders), strict=True))
+        found = {
+            path: listings[folder].files.get(name) for path, (folder, _, name) in split.items()
+        }
+        return {path: file for path, file in found.items() if file}
+
+    def missing(self, sizes: Mapping[str, int]) -> list[str]:
+        """Return the paths at which there is no file of that size."""
+        files = self.files(sizes)
+        return [path for path in sizes if path not in files or files[path].size != sizes[path]]
+
+    def delete(self, paths: Iterable[str]) -> None:
+        urls = list(map(self.url_of, paths))
+        self.store.map(self.store.delete, urls)
+        self.store.prune(urls, self.url)

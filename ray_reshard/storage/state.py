@@ -1,0 +1,129 @@
+"""What ray-reshard keeps beside a target: the record of a run, and the receipt of a finished one.
+
+docs/guarantees.md describes both. They are as untrusted as the checkpoint.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, TypeVar
+
+import msgspec
+
+from ray_reshard.core.errors import (
+    DamagedCheckpointError,
+    IncompleteCheckpointError,
+    UnsupportedError,
+)
+from ray_reshard.storage.folder import is_inside
+from ray_reshard.storage.store import Store, StoredFile
+
+FOLDER = ".ray-reshard"
+RUN = f"{FOLDER}/run.json"
+RECEIPT = f"{FOLDER}/receipt.json"
+CHECKSUMS = f"{FOLDER}/checksums.parquet"
+VERSION = 1
+
+_MOST_BYTES = 1 << 30
+
+
+class _Versioned(msgspec.Struct, frozen=True):
+    version: int
+
+
+class Receipt(_Versioned, frozen=True):
+    format: str
+    plan: str
+    files: dict[str, int]
+    """Sizes by path, in the order in which the files appear."""
+    checked: list[str]
+    """Of `finite` and `replicas`, the checks that were asked for and passed."""
+
+
+class Entry(msgspec.Struct, frozen=True):
+    """A finished task."""
+
+    parts: list[tuple[int, int, str]]
+    """The file's number, the part's, and the store's receipt for it."""
+    checksums: bytes
+    """Little-endian 64-bit triples: start address, stop address and xxh3."""
+    finite: bool
+
+
+class Run(_Versioned, frozen=True):
+    """`clearing` removes the `old` files, and `placing` gives the new ones their names."""
+
+    id: str
+    source: str
+    source_hash: str
+    receipt: Receipt
+    markers: int
+    """So many of the last files appear one by one, after all others."""
+    stage: Literal["starting", "writing", "clearing", "placing"] = "starting"
+    uploads: list[str] = []
+    old: list[str] = []
+    entries: list[Entry] = []
+    """Those that no batch of the journal holds."""
+
+    @property
+    def is_committing(self) -> bool:
+        return self.stage in ("clearing", "placing")
+
+
+V = TypeVar("V", bound=_Versioned)
+
+
+@dataclass(frozen=True, slots=True)
+class State:
+    """While there is a `run`, a `receipt` is that of the checkpoint which it will replace."""
+
+    run: Run | None
+    receipt: Receipt | None
+    names: list[str]
+    """All that lies in the folder of the state, which is more than the receipt after a crash."""
+
+    @staticmethod
+    def read(store: Store, url: str) -> "State":
+        listing = store.listing(f"{url}/{FOLDER}")
+        run = _decode(listing.files.get("run.json"), Run)
+        receipt = _decode(listing.files.get("receipt.json"), Receipt)
+        _require_inside([*(receipt.files if receipt else ())], f"{url}/{RECEIPT}")
+        if run:
+            _require_inside([run.id, *run.receipt.files, *run.old], f"{url}/{RUN}")
+        return State(run, receipt, [*listing.files, *listing.folders])
+
+
+def unfinished_run(store: Store, url: str) -> Run | None:
+    return _decode(store.stat(f"{url}/{RUN}"), Run)
+
+
+def unfinished(url: str, run: Run) -> IncompleteCheckpointError:
+    return IncompleteCheckpointError(
+        f"{url} is unfinished: its conversion from {run.source} is still running, or was stopped. "
+        "Run the same 'ray-reshard convert' command again to resume it, or remove it with "
+        f"'ray-reshard clean {url}'."
+    )
+
+
+def _decode(file: StoredFile | None, kind: type[V]) -> V | None:
+    if file is None or (data := file.store.get(file, _MOST_BYTES)) is None:
+        return None
+    try:
+        version = msgspec.json.decode(data, type=_Versioned).version
+        if version > VERSION:
+            raise UnsupportedError(
+                f"{file.url} has format version {version}, and this ray-reshard reads up to "
+                f"version {VERSION}. Upgrade ray-reshard."
+            )
+        return msgspec.json.decode(data, type=kind)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise DamagedCheckpointError(
+            f"{file.url} is damaged: {error}. Remove it, and convert again with --overwrite."
+        ) from None
+
+
+def _require_inside(names: list[str], url: str) -> None:
+    for name in names:
+        if not is_inside(name):
+            raise DamagedCheckpointError(
+                f"{url} names the file {name!r}, which is not inside the checkpoint. "
+                "Do not trust this checkpoint; get it again from its owner."
+            )
