@@ -29,7 +29,7 @@ def configured_block(config: Mapping[str, Any] | None) -> Shape:
     return ()
 
 
-def _varying_axes(name: str, scale: Shape, weight: Shape) -> Axes:
+def varying_axes(name: str, scale: Shape, weight: Shape) -> Axes:
     """Return, for each axis of a scale, the weight's axis that it runs along, if any."""
     per_row = len(scale) == 1 and scale == weight[:1]
     first = 0 if per_row else len(weight) - len(scale)
@@ -59,7 +59,7 @@ def placed_as_weights(
         shapes = tensors[name].shape, tensors[weight].shape
         key = (id(placements[weight]), *shapes, name.endswith(_BLOCK_SCALE))
         if key not in alike:
-            alike[key] = _following(placements[weight], _varying_axes(name, *shapes))
+            alike[key] = _following(placements[weight], varying_axes(name, *shapes))
         result[name] = alike[key]
     return result
 
@@ -89,7 +89,7 @@ def require_whole_blocks(
     """Check, for the names of a scale and its weight, that each rank gets its own blocks."""
     scale_name, name = names
     scale, weight = tensors[scale_name].shape, tensors[name].shape
-    for scale_axis, axis in enumerate(_varying_axes(scale_name, scale, weight)):
+    for scale_axis, axis in enumerate(varying_axes(scale_name, scale, weight)):
         if axis is None or placements[name].mesh.parts(placements[name].shard[axis]) == 1:
             continue
         block = block_length(weight[axis], scale[scale_axis], configured, axis - len(weight))

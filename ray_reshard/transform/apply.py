@@ -8,7 +8,7 @@ from functools import partial
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.errors import LayoutError, some_names
 from ray_reshard.layout.scales import configured_block
-from ray_reshard.transform import casting, fusing, shaping, spec, tying
+from ray_reshard.transform import casting, fusing, rotary, shaping, spec, tying
 from ray_reshard.transform.changes import Changes, Tensors, changed, with_branch_names, with_states
 from ray_reshard.transform.config import with_config
 from ray_reshard.transform.names import pattern
@@ -76,6 +76,8 @@ def _run(step: Transform, checkpoint: Checkpoint, tensors: Tensors) -> Changes:
             return tying.tie(step, tensors, checkpoint)
         case spec.Untie():
             return tying.untie(step, tensors)
+        case spec.Rotary():
+            return rotary.rotary(step, tensors, configured_block(checkpoint.config))
         case spec.Cast():
             names = dict(pattern(step.match).find(tensors))
             return casting.cast_named(names, tensors, casting.parse_dtype(step.dtype))

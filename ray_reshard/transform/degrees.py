@@ -58,8 +58,11 @@ class PresetLayouts:
     def arrange(self, degrees: Degrees, *, head_copy: bool = True) -> Arrangement:
         self.check(degrees)
         checkpoint, slots = self.checkpoint, self._survey.slots
-        if head_copy and degrees.get("pp", 1) > 1 and (tied := tied_names(self.model, checkpoint)):
-            checkpoint = self._with_head(*tied)
+        if tied := tied_names(self.model, checkpoint):
+            if tied[1] not in checkpoint.tensors:
+                checkpoint = stored_once(self.model, checkpoint)
+            if head_copy and degrees.get("pp", 1) > 1:
+                checkpoint = _with_head(checkpoint, *tied)
             slots = slots | {name: slot for name in tied if (slot := self.model.slot(name))}
         return self._layout(degrees, slots).arrange(checkpoint)
 
@@ -94,24 +97,6 @@ class PresetLayouts:
         names = [names[0] for names in self._survey.alike.values()]
         names += [weights[name] for name in names if name in weights]
         return replace(self.checkpoint, tensors={name: tensors[name] for name in names})
-
-    def _with_head(self, head: str, embedding: str) -> Checkpoint:
-        """Give the last stage a copy of the embedding, and of its optimizer state."""
-        checkpoint = self.checkpoint
-        if embedding not in checkpoint.tensors:
-            checkpoint = stored_once(self.model, checkpoint)
-        tensors = checkpoint.tensors
-        if head in tensors or embedding not in tensors:
-            return checkpoint
-        copies = {head: embedding} | {
-            state.name_for(head): name
-            for name, state in optimizer_states(tensors).items()
-            if state.owner == embedding and state.name_for(head) not in tensors
-        }
-        changes = {
-            name: dict.fromkeys((name, copy), tensors[name]) for copy, name in copies.items()
-        }
-        return replace(changed(checkpoint, changes), head_copies=copies)
 
     def _layout(self, degrees: Degrees, slots: Mapping[str, Slot]) -> RuleLayout:
         preset, mesh = self.model.preset, _mesh(degrees)
@@ -156,3 +141,17 @@ class PresetLayouts:
                 f"{self.model.preset.name}. Name the model's config.json with --config."
             )
         return heads
+
+
+def _with_head(checkpoint: Checkpoint, head: str, embedding: str) -> Checkpoint:
+    """Give the last stage a copy of the embedding, and of its optimizer state."""
+    tensors = checkpoint.tensors
+    if head in tensors or embedding not in tensors:
+        return checkpoint
+    copies = {head: embedding} | {
+        state.name_for(head): name
+        for name, state in optimizer_states(tensors).items()
+        if state.owner == embedding and state.name_for(head) not in tensors
+    }
+    changes = {name: dict.fromkeys((name, copy), tensors[name]) for copy, name in copies.items()}
+    return replace(changed(checkpoint, changes), head_copies=copies)

@@ -43,6 +43,11 @@ def interleave(branches: Tensors, axis: int, groups: int = 1) -> Tensor:
 def separate(tensor: Tensor, fusion: Fusion) -> dict[str, Tensor]:
     """The inverse of `interleave`."""
     axis, count = fusion.axis, len(fusion.sizes)
+    if len(set(fusion.names)) < count or any(size % fusion.groups for size in fusion.sizes):
+        raise LayoutError(
+            f"Branches {some_names(fusion.names)} of lengths {list(fusion.sizes)} cannot be told "
+            f"apart in {fusion.groups} groups. Give 'to', 'sections' and 'groups' in a 'split'."
+        )
     parts = remap.split(tensor, axis, [n // fusion.groups for n in fusion.sizes] * fusion.groups)
     if fusion.groups > 1:
         parts = [remap.concatenate(parts[branch::count], axis) for branch in range(count)]
@@ -94,9 +99,9 @@ def split(step: Split, tensors: Tensors, block: Shape) -> Changes:
                 shape = tensors[follower].shape
                 at, sizes = _follower_sections(follower, shape, tensor.shape, fusion, block)
                 branches = tuple(_follower(branch, leaf) for branch in fusion.names)
-                changes[follower] = separate(
-                    tensors[follower], Fusion(at, branches, sizes, fusion.groups)
-                )
+                recorded = tensor.fusion is None or tensor.fusion.sizes
+                groups = fusion.groups if recorded else _groups(step, tensors[follower], at)
+                changes[follower] = separate(tensors[follower], Fusion(at, branches, sizes, groups))
     return changes
 
 
@@ -129,25 +134,33 @@ def _shares(length: int, weights: Sequence[int]) -> Shape:
 
 def _fusion_to_undo(step: Split, name: str, tensor: Tensor, names: tuple[str, ...]) -> Fusion:
     record = tensor.fusion
-    axis = axis_of(name, tensor, step.axis or 0) if not record else record.axis
-    if record and step.axis is not None and axis_of(name, tensor, step.axis) != axis:
-        record, axis = None, axis_of(name, tensor, step.axis)
-    if record and record.sizes:
-        return replace(record, names=names) if len(names) == len(record.names) else record
+    axis = record.axis if record and step.axis is None else axis_of(name, tensor, step.axis or 0)
+    if record and record.sizes and record.axis == axis:
+        if not names or set(record.names) < set(names):
+            return record
+        agrees = _shares(tensor.shape[axis], step.sections or record.sizes) == record.sizes
+        if agrees and len(names) == len(record.names):
+            return replace(record, names=names)
     if step.sections is None or not names:
         raise LayoutError(
-            f"Tensor {name!r} has no record of what it was fused from, so its sections are not "
-            "known. Give 'sections' in the transform, or the model's --config."
+            f"Tensor {name!r} has no record of being fused from such branches, so its sections are "
+            "not known. Give 'sections' in the transform, or the model's --config."
         )
-    # A record without sizes says that the tensor is the shards of ranks, laid end to end.
-    groups = record.groups if record and step.groups in (None, 1) else step.groups or 1
-    sizes = _shares(tensor.shape[axis], step.sections)
+    groups, sizes = _groups(step, tensor, axis), _shares(tensor.shape[axis], step.sections)
     if sum(sizes) != tensor.shape[axis] or any(size % groups for size in sizes):
         raise LayoutError(
             f"Tensor {name!r} of shape {list(tensor.shape)} has no sections {step.sections} in "
             f"{groups} equal groups along axis {axis}. Correct 'sections' or 'groups'."
         )
     return Fusion(axis, names, sizes, groups)
+
+
+def _groups(step: Split, tensor: Tensor, axis: int) -> int:
+    """A record has the groups even if it lacks sizes, as for shards that were laid end to end."""
+    record = tensor.fusion
+    if record and record.axis == axis and step.groups in (None, 1):
+        return record.groups
+    return step.groups or 1
 
 
 def _gather_followers(names: list[str], tensors: Tensors) -> Tensors:

@@ -13,7 +13,7 @@ from ray_reshard.transform.config import with_config
 from ray_reshard.transform.degrees import PresetLayouts, storage_layout
 from ray_reshard.transform.model import Model
 from ray_reshard.transform.preset import find_preset, preset_names
-from ray_reshard.transform.request import Request
+from ray_reshard.transform.request import ModelFile, Request
 from ray_reshard.transform.selection import select
 from ray_reshard.transform.source_layout import undo_source_layout
 from ray_reshard.transform.spec import parse_transforms
@@ -32,6 +32,10 @@ def prepare(checkpoint: Checkpoint, request: Request) -> Arrangement:
         from ray_reshard.transform.trainers import megatron
 
         return megatron.arrange(_cast(checkpoint, request), request)
+    if request.to.startswith("torchtitan"):
+        from ray_reshard.transform.trainers import torchtitan
+
+        return torchtitan.arrange(_cast(_for_hugging_face(checkpoint, request), request), request)
     if request.to == "vllm":
         from ray_reshard.transform import vllm
 
@@ -63,7 +67,7 @@ def preset_layouts(checkpoint: Checkpoint, request: Request) -> PresetLayouts:
 
 def _as_asked(checkpoint: Checkpoint, request: Request) -> Checkpoint:
     """The steps that see the names of the source."""
-    if request.to in ("hf", "vllm"):
+    if request.to.startswith(("hf", "vllm", "megatron", "torchtitan")):
         lora.refuse_unmerged(checkpoint)
     if checkpoint.config is not None:
         checkpoint = with_config(checkpoint, checkpoint.config)
@@ -78,7 +82,8 @@ def _as_asked(checkpoint: Checkpoint, request: Request) -> Checkpoint:
 
 def _find_model(checkpoint: Checkpoint, request: Request) -> tuple[Model | None, Checkpoint]:
     """Return the model, if it has a preset, and the checkpoint under Hugging Face names."""
-    checkpoint = trainers.to_hugging_face(checkpoint)
+    own_preset = isinstance(request.model, ModelFile)
+    checkpoint = trainers.to_hugging_face(checkpoint, own_preset=own_preset)
     if (preset := find_preset(request.model, checkpoint.config)) is None:
         return None, checkpoint
     return Model(preset, checkpoint.config), apply(checkpoint, preset.transforms, preset.name)

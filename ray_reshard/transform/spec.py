@@ -1,7 +1,7 @@
 """The entries of a `transforms:` list, as types. docs/transforms.md describes each."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -184,13 +184,22 @@ class Untie(_Step, frozen=True):
         return None if lost else Tie(self.copy, self.original)
 
 
+class Rotary(_Step, frozen=True):
+    match: str
+    head_size: Count
+    target: Literal["halves", "pairs"]
+
+    def inverse(self) -> "Rotary":
+        return Rotary(self.match, self.head_size, "pairs" if self.target == "halves" else "halves")
+
+
 class Cast(_Step, frozen=True):
     match: str
     dtype: str
 
 
 Transform = (Rename | Drop | Fuse | Split | Stack | Unstack) | (
-    Transpose | Reshape | Pad | Trim | Tie | Untie | Cast
+    Transpose | Reshape | Pad | Trim | Tie | Untie | Rotary | Cast
 )
 
 

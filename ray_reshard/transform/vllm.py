@@ -15,7 +15,7 @@ from ray_reshard.transform.apply import apply
 from ray_reshard.transform.degrees import PresetLayouts
 from ray_reshard.transform.model import Model
 from ray_reshard.transform.request import Request
-from ray_reshard.transform.spec import Drop, Rename
+from ray_reshard.transform.spec import Drop
 from ray_reshard.transform.survey import Survey
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "phi3", "gemma", "gemma2", "gemma3_text")
@@ -32,11 +32,12 @@ def arrange(model: Model, checkpoint: Checkpoint, request: Request) -> Arrangeme
     if strays := [n for n in checkpoint.tensors if not n.startswith(("model.", "lm_head."))]:
         raise _refusal(f"tensor {some_names(strays)} is not one of a causal language model")
     checkpoint = family.with_branches(model, checkpoint, fused=True)
+    layouts = PresetLayouts(Survey.of(model, checkpoint), complete=False, pad_to=_PAD_TO)
+    arrangement = layouts.arrange({"tp": request.degrees.get("tp", 1)})
     if model.is_tied and model.config["model_type"] not in _WITHOUT_HEAD:
         # Of two keys for one tensor, vLLM expects the one that sorts first.
-        checkpoint = apply(checkpoint, [Rename(_EMBEDDING, _HEAD)])
-    layouts = PresetLayouts(Survey.of(model, checkpoint), complete=False, pad_to=_PAD_TO)
-    return _with_attention_scales(layouts.arrange({"tp": request.degrees.get("tp", 1)}))
+        arrangement = replace(arrangement, stored_names={_EMBEDDING: _HEAD})
+    return _with_attention_scales(arrangement)
 
 
 def _require_confirmed(model: Model, checkpoint: Checkpoint, request: Request) -> None:

@@ -247,3 +247,23 @@ def test_a_source_layout_must_say_enough_to_be_undone(bench):
 def test_a_transform_that_matches_nothing_is_a_warning(bench, caplog):
     bench.convert(bench.source(T), transforms=[{"op": "drop", "match": "typo"}])
     assert "typo" in caplog.text
+
+
+def test_a_whole_bias_beside_a_cut_weight_in_bare_files(bench):
+    tensors = T | arrays({"a.q.bias": (8,), "a.k.bias": (4,), "a.v.bias": (4,)})
+    rules = [{"match": "*.weight", "shard": ["tp", None]}, {"match": "*"}]
+    layout = bench.file(mesh={"tp": 2}, rules=rules, transforms=[QKV | {"sections": [2, 1, 1]}])
+    bare = bench.bare(bench.ranks(bench.source(tensors), layout=layout))
+    assert_same_bits(bench.whole(bare, source_layout=layout), tensors)
+
+
+def test_given_sections_win_over_recorded_ones(bench):
+    steps = [QKV, {"op": "split", "from": "a.qkv.weight", "to": ["q", "kv"], "sections": [1, 1]}]
+    expected = {"q": Q, "kv": np.concatenate([K, V])}
+    assert_same_bits(bench.whole(bench.source(T), transforms=steps), expected)
+
+
+def test_branches_that_a_rename_gave_one_name_are_not_split_over_each_other(bench):
+    steps = [QKV, {"op": "rename", "from": "a.*", "to": "w"}, {"op": "split", "from": "w"}]
+    with pytest.raises(LayoutError, match="cannot be told apart"):
+        bench.convert(bench.source(T), transforms=steps)
