@@ -75,6 +75,11 @@ def test_nothing_is_imported_or_called(tmp_path):
     assert "this" not in sys.modules
 
 
+def test_text_that_is_no_unicode_is_named_and_left_out():
+    state = flat({"path": "\udc80", "step": 1})
+    assert (state.values, list(state.skipped)) == ({"step": 1}, ["path"])
+
+
 def test_objects_are_inert_and_hashable():
     data = pickle.dumps({"args": argparse.Namespace(layers=2), frozenset([1]): 0}, 4)
     (_, args), (key, _) = load_bytes(data, "x").items()

@@ -106,6 +106,7 @@ def test_a_trainers_other_files_are_named_and_left_out(tmp_path, caplog):
         save(tmp_path / "src" / name, {name: WEIGHT})
     assert list(merged(tmp_path / "src", tmp_path)) == ["model.PT"]
     assert "optimizer.pt" in caplog.text
+    assert "model.PT" not in caplog.text
 
 
 def test_a_file_that_the_index_names_must_be_there(tmp_path):
@@ -155,7 +156,7 @@ def test_records_past_4_gib_are_where_zipfile_finds_them(tmp_path):
 
 @pytest.mark.parametrize(
     "case",
-    ["torch_save_tied_views", "dcp_edge_cases", "verl_fsdp2_3ranks", "deepspeed_zero2_3ranks"],
+    ["torch_save_tied_views", "dcp_fsdp2_tp_2x2", "verl_fsdp2_3ranks", "deepspeed_zero2_3ranks"],
 )
 def test_a_save_in_progress_is_told_from_a_damaged_one(case, tmp_path):
     source = tmp_path / "src"

@@ -53,6 +53,13 @@ def test_transformers_loads_the_master_weights(saves, tmp_path):
     assert torch.equal(logits(loaded), logits(trained_model(saves)))
 
 
+def test_a_tied_and_partly_frozen_model_becomes_a_hugging_face_one(saves, tmp_path):
+    ray_reshard.convert(str(saves / "stage_3_sub_groups"), str(tmp_path), to="hf")
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32).state_dict()
+    live = torch.load(saves / "stage_3_sub_groups.pt")
+    assert_same_tensors(loaded, {name: live[name].float() for name in loaded})
+
+
 def test_fsdp_trains_on_from_the_master_weights(saves, tmp_path):
     ray_reshard.convert(str(saves / "stage_2"), str(tmp_path / "dcp"), to="dcp", fsdp=2)
     run_ranks(2, torch_jobs.train_from_weights, tmp_path / "dcp", tmp_path / "losses.pt")

@@ -59,6 +59,14 @@ def load_file(file: StoredFile) -> Any:
     return _Machine(file.read, file.size, file.url, window, blobs=True).load()
 
 
+def _text(data: bytes) -> str | Instance:
+    """A string with lone surrogates stays inert, as no JSON header could hold it."""
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return Instance(Global("builtins", "str"), (data,))
+
+
 class _Machine:
     """`_buffer` is a window on the input that starts at `_base`. Positions count from there."""
 
@@ -254,7 +262,7 @@ class _Machine:
         if len(data) < length:
             data = self._fetch(offset, length)
         if kind is str:
-            self._stack.append(data.decode("utf-8", "surrogatepass"))
+            self._stack.append(_text(data))
         elif kind is int:
             self._stack.append(int.from_bytes(data, "little", signed=True))
         else:

@@ -10,7 +10,7 @@ VERL_FILES = r"model_world_size_(\d+)_rank_(?P<rank>\d+)\.pt"
 ACCELERATE_FILES = r"pytorch_model_fsdp_0_rank(?P<rank>\d+)\.bin"
 
 ENTRIES: tuple[Entry, ...] = (
-    FolderReader((rf"\.metadata|{DCP_FILES}",), "pytorch.dcp_reader:read"),
+    FolderReader((rf"\.metadata|{DCP_FILES}",), "pytorch.trainers:read_dcp"),
     FolderReader((DCP_SAFETENSORS_FILES,), "pytorch.dcp_safetensors:read"),
     FolderReader((VERL_FILES,), "pytorch.trainers:read_verl"),
     FolderReader((f"pytorch_model_fsdp_0/|{ACCELERATE_FILES}",), "pytorch.trainers:read_trainer"),

@@ -52,15 +52,16 @@ def read_folder(folder: Folder, options: ReadOptions) -> Checkpoint:
     else:
         refuse_lone_shard(file, folder)
         checkpoint = read_file(file)
-    skip_files(checkpoint, folder, TRAINER_STATE)
+    skip_files(checkpoint, folder, rf"(?!pytorch_model[-.]){SAVED_FILES}")
     return checkpoint
 
 
 def skip_files(checkpoint: Checkpoint, folder: Folder, pattern: str) -> None:
-    """Name the files and folders of a trainer's state that are not read with the weights."""
+    """Name the files and folders that hold state, and that were not read."""
+    read = {source.url for source in checkpoint.sources}
     for name in (*folder.files, *(f"{name}/" for name in folder.folders)):
-        if re.fullmatch(pattern, name):
-            checkpoint.skipped[name] = "the trainer's own state is not read with the weights"
+        if re.fullmatch(pattern, name) and f"{folder.url}/{name}" not in read:
+            checkpoint.skipped[name] = "what is saved apart from the weights is not read with them"
 
 
 def _model_file(folder: Folder) -> StoredFile:

@@ -1,13 +1,19 @@
-"""The folders that verl, and Transformers' Trainer or accelerate, write for FSDP."""
+"""The folders that trainers write for FSDP: a distributed checkpoint, verl's, or accelerate's."""
 
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.formats.entries import ReadOptions
-from ray_reshard.formats.pytorch import ACCELERATE_FILES, VERL_FILES, dcp_reader
+from ray_reshard.formats.pytorch import ACCELERATE_FILES, SAVED_FILES, VERL_FILES, dcp_reader
 from ray_reshard.formats.pytorch.dtensors import read_ranks
 from ray_reshard.formats.pytorch.files import TRAINER_STATE, skip_files
 from ray_reshard.formats.pytorch.numbered import in_rank_order
 from ray_reshard.formats.side_files import add_side_files
 from ray_reshard.storage.folder import Folder
+
+
+def read_dcp(folder: Folder, options: ReadOptions) -> Checkpoint:
+    checkpoint = dcp_reader.read(folder, options)
+    skip_files(checkpoint, folder, SAVED_FILES)
+    return checkpoint
 
 
 def read_verl(folder: Folder, options: ReadOptions) -> Checkpoint:
