@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import accumulate, product
-from typing import Any
+from types import EllipsisType
 
 import numpy as np
 
@@ -58,7 +58,7 @@ def _box(ranges: Sequence[Sequence[int]]) -> Box:
 
 
 def view(array: Array, box: Box) -> Array:
-    index: Any = (*map(slice, box.start, box.stop), ...)
+    index: tuple[slice | EllipsisType, ...] = (*map(slice, box.start, box.stop), ...)
     return array[index]
 
 

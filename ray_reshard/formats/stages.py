@@ -11,8 +11,8 @@ from ray_reshard.storage.store import StoredFile
 
 
 def other_ranks(file: StoredFile) -> list[StoredFile]:
-    """Return the files beside this one whose names differ from its own only in the rank."""
-    named = re.fullmatch(r"(.*(?:rank|dist)_?)\d+(\D*)", file.name)
+    """Return the files beside this one whose names differ from its own only in rank or stage."""
+    named = re.fullmatch(r"(.*(?:rank|dist|stage)_?)\d+(\D*)", file.name)
     if named is None:
         return []
     folder = Folder.open(file.store, file.url.rpartition("/")[0] or "/")

@@ -4,26 +4,25 @@ import shutil
 
 import numpy as np
 import pytest
-import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ray_reshard
 from ray_reshard.core.dtypes import BY_NAME
-from ray_reshard.core.errors import ReshardError
+from ray_reshard.core.errors import IncompleteCheckpointError
 from ray_reshard.core.shard import Shard
 from ray_reshard.core.sources import MemorySource
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.formats.mindspore import records
 from ray_reshard.runtime.arrays import read_arrays
 from tests.support import mindspore_files as ms
+from tests.support.outcomes import layout_file, merged, refusal
 from tests.support.shared import shared_path
 from tests.support.tensors import (
     DTYPES,
     assert_same_bits,
     load_file,
     load_ranks,
-    load_whole,
     random_bits,
     save_file,
 )
@@ -43,27 +42,9 @@ def fixture(case):
     return folder / "src", load_file(folder / "full.safetensors")
 
 
-def merged(source, tmp_path, **options):
-    ray_reshard.convert(source, tmp_path / "whole", overwrite=True, **options)
-    return load_whole(tmp_path / "whole")
-
-
-def refusal(source, tmp_path, **options):
-    with pytest.raises(ReshardError) as caught:
-        ray_reshard.convert(source, tmp_path / "refused", **options)
-    assert not [path for path in tmp_path.glob("refused/**/*") if path.is_file()]
-    return str(caught.value)
-
-
 def two_ranks(tmp_path, first, second, entries=ROWS):
     ms.save_strategy(tmp_path / "src/strategy.json", entries)
     return ms.save_ranks(tmp_path / "src", [first, second])
-
-
-def layout_file(tmp_path, mesh, *rules, **more):
-    path = tmp_path / "layout.yaml"
-    path.write_text(yaml.safe_dump({"mesh": mesh, "rules": list(rules), **more}, sort_keys=False))
-    return path
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -264,13 +245,13 @@ def test_a_truncated_file_and_a_missing_rank_are_refused_by_name(case, tmp_path)
     data = path.read_bytes()
     for lost in (5, 100, len(data)):
         path.write_bytes(data[:-lost])
-        message = refusal(source, tmp_path)
+        message = refusal(source, tmp_path, IncompleteCheckpointError)
         assert f"rank_2/{path.name}" in message
         assert "truncated" in message
     for folder in (source, path.parent):
         folder.chmod(0o755)
     shutil.rmtree(path.parent)
-    assert "rank_2" in refusal(source, tmp_path)
+    assert "rank_2" in refusal(source, tmp_path, IncompleteCheckpointError)
 
 
 def test_ranks_without_a_strategy_or_with_two_are_refused(tmp_path):
@@ -313,3 +294,12 @@ def test_twelve_ranks_are_joined_in_the_order_of_their_numbers(tmp_path):
 def test_a_file_that_cannot_be_read_says_why(data, cause, tmp_path):
     (tmp_path / "net.ckpt").write_bytes(data)
     assert cause in refusal(tmp_path / "net.ckpt", tmp_path)
+
+
+def test_a_folder_of_strategies_serves_as_either_layout(tmp_path):
+    reference, expected = fixture("pipeline_2stages")
+    source = shutil.copytree(reference, tmp_path / "src", ignore=shutil.ignore_patterns("strategy"))
+    both = dict.fromkeys(["source_layout", "layout"], reference / "strategy")
+    ray_reshard.convert(source, tmp_path / "out", to="mindspore", **both)
+    assert len(ms.load_ranks(tmp_path / "out")) == 8
+    assert_same_bits(merged(tmp_path / "out", tmp_path), expected)

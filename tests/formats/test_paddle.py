@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 import ray_reshard
+from ray_reshard.core.errors import IncompleteCheckpointError
 from ray_reshard.storage.store import StoredFile
-from tests.formats.test_mindspore import layout_file, merged, refusal
 from tests.support import paddle_files as pd
+from tests.support.outcomes import layout_file, merged, refusal
 from tests.support.shared import shared_path
 from tests.support.tensors import (
     DTYPES,
@@ -213,11 +214,11 @@ def test_no_code_in_a_pickle_runs(tmp_path):
 def test_a_truncated_file_and_a_missing_rank_are_refused_by_name(case, name, tmp_path):
     source = writable_copy(case, tmp_path)
     (source / name).write_bytes((source / name).read_bytes()[:-100])
-    message = refusal(source, tmp_path)
+    message = refusal(source, tmp_path, IncompleteCheckpointError)
     assert name in message
     assert "truncated" in message
     (source / name).unlink()
-    assert name in refusal(source, tmp_path)
+    assert name in refusal(source, tmp_path, IncompleteCheckpointError)
 
 
 @pytest.mark.parametrize(
@@ -233,7 +234,7 @@ def test_missing_stages_and_metadata_are_refused_by_name(case, lost, named, tmp_
     source = writable_copy(case, tmp_path)
     for path in source.glob(lost):
         path.unlink()
-    assert named in refusal(source, tmp_path)
+    assert named in refusal(source, tmp_path, IncompleteCheckpointError)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,5 @@
 """The real Paddle loads what we write, and we read what it writes."""
 
-from functools import reduce
-
 import ml_dtypes
 import numpy as np
 import paddle
@@ -66,11 +64,10 @@ def test_load_state_dict_takes_our_dynamic_checkpoint(rule, tmp_path):
     "tag",
     ["BOOL", "U8", "I8", "I16", "I32", "I64", "F16", "F64", "C64", "F8_E4M3", "F8_E5M2"],
 )
-def test_load_state_dict_takes_every_dtype_that_we_write(tag, tmp_path):
+@pytest.mark.parametrize("rule", [{}, RULES[0]])
+def test_load_state_dict_takes_every_dtype_that_we_write(tag, rule, tmp_path):
     tensors = {"linear": random_bits((8, 2), DTYPES[tag]), "none": random_bits((0, 2))}
-    assert_same_bits(
-        load_state_dict(write(tmp_path, "paddle", RULES[0], tensors), tensors), tensors
-    )
+    assert_same_bits(load_state_dict(write(tmp_path, "paddle", rule, tensors), tensors), tensors)
 
 
 @pytest.mark.parametrize("rule", RULES)
@@ -84,17 +81,12 @@ def test_the_loader_and_converter_of_the_engine_merge_our_static_checkpoint(rule
     assert_same_bits(ours | {"half": ours["half"].view(ml_dtypes.bfloat16)}, TENSORS)
 
 
-def test_nested_state_loads_into_nested_dicts(tmp_path):
+@pytest.mark.parametrize("fsdp", [None, 3])
+def test_a_reference_checkpoint_loads_after_a_reshard_or_straight_from_its_file(fsdp, tmp_path):
     case = shared_path("fixtures/paddle/dcp_mesh2x2_pp_uneven")
     expected = load_file(case / "full.safetensors")
-    ray_reshard.convert(case / "src", tmp_path / "out", to="paddle", fsdp=3)
-    state, flat = {}, {}
-    for name, path in pd.load(case / "src/0.metadata").flat_mapping.items():
-        flat[name] = paddle.empty(expected[name].shape, expected[name].dtype.name)
-        inner = reduce(lambda outer, key: outer.setdefault(key, {}), path[:-1], state)
-        inner[path[-1]] = flat[name]
-    paddle.distributed.load_state_dict(state, str(tmp_path / "out"))
-    assert_same_bits({n: t.numpy().view(expected[n].dtype) for n, t in flat.items()}, expected)
+    ray_reshard.convert(case / "src", tmp_path / "out", to="paddle", fsdp=fsdp)
+    assert_same_bits(load_state_dict(tmp_path / "out", expected), expected)
 
 
 def as_paddle(array):

@@ -3,7 +3,12 @@
 import logging
 import re
 
-from ray_reshard.core.errors import DamagedCheckpointError, UnsupportedError, some_names
+from ray_reshard.core.errors import (
+    DamagedCheckpointError,
+    IncompleteCheckpointError,
+    UnsupportedError,
+    some_names,
+)
 from ray_reshard.formats.mindspore.strategy import is_strategy
 from ray_reshard.storage.folder import Folder
 from ray_reshard.storage.store import StoredFile
@@ -18,11 +23,12 @@ def rank_files(folder: Folder, count: int, origin: str) -> list[StoredFile]:
     """Return the files of one save, by rank. `origin` is what calls for `count` ranks."""
     names = rank_folders(folder)
     if missing := [f"rank_{rank}" for rank in range(count) if rank not in names]:
-        raise DamagedCheckpointError(
+        raise IncompleteCheckpointError(
             f"{folder.url} has no folder {some_names(missing)}, though {origin} describes {count} "
             "ranks. Fetch what is missing, or name the right strategy with --source-layout."
         )
-    if extra := [name for rank, name in sorted(names.items()) if rank >= count]:
+    beyond = [name for rank, name in sorted(names.items()) if rank >= count]
+    if extra := [name for name in beyond if folder.subfolder(name).matching(_WEIGHTS)]:
         raise DamagedCheckpointError(
             f"{folder.url} holds {some_names(extra)}, but {origin} describes only {count} ranks. "
             "Put the strategy of every pipeline stage there, or name the right one with "
@@ -33,7 +39,7 @@ def rank_files(folder: Folder, count: int, origin: str) -> list[StoredFile]:
     files = [rank[-1] for rank in saves]
     for file in files:
         if (_step(file), _suffix(file)) != (_step(files[0]), _suffix(files[0])):
-            raise DamagedCheckpointError(
+            raise IncompleteCheckpointError(
                 f"{files[0].url} and {file.url} are the newest files of their ranks, but not of "
                 "one save. Fetch what is missing, or move the unfinished save away."
             )
@@ -55,7 +61,7 @@ def _saves(rank: Folder) -> list[StoredFile]:
     """Return a rank's files, the newest last."""
     files = sorted((file for _, file in rank.matching(_WEIGHTS)), key=_step)
     if not files:
-        raise DamagedCheckpointError(
+        raise IncompleteCheckpointError(
             f"{rank.url} holds no .ckpt or .safetensors file. The save or copy is incomplete: "
             "fetch that rank's file, or use an earlier checkpoint."
         )

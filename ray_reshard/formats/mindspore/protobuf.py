@@ -18,6 +18,10 @@ class WireError(Exception):
     """The bytes are not the message that was expected. The caller names the file."""
 
 
+class TruncatedError(WireError):
+    """The file ends before a message does."""
+
+
 class Wire:
     """A file of messages, fetched `window` bytes at a time."""
 
@@ -46,11 +50,10 @@ class Wire:
         if kind == _VARINT:
             return number, *self._varint(after, end)
         length, after = self._varint(after, end) if kind == _BYTES else (_FIXED_WIDTHS[kind], after)
-        if not 0 <= length <= end - after:
-            raise WireError(
-                f"it is truncated: the field at byte {position:,} needs {length:,} bytes, "
-                f"and {end - after:,} are left"
-            )
+        length %= 2**64
+        if length > end - after:
+            cause = f"the field at byte {position:,} lacks {length - end + after:,} bytes"
+            raise self._overrun(cause, end)
         return number, range(after, after + length), after + length
 
     def varints(self, span: range) -> Iterator[int]:
@@ -67,7 +70,12 @@ class Wire:
             value |= (byte & 0x7F) << 7 * place
             if byte < 0x80:
                 return (value + 2**63) % 2**64 - 2**63, position + place + 1
-        raise WireError(f"it is truncated or garbled in the number at byte {position:,}")
+        raise self._overrun(f"the number at byte {position:,} does not end", end)
+
+    def _overrun(self, cause: str, end: int) -> WireError:
+        if end == self._source.size:
+            return TruncatedError(f"it is truncated, as {cause}")
+        return WireError(cause)
 
 
 class Message:

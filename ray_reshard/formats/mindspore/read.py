@@ -4,9 +4,11 @@ import logging
 import operator
 from collections import defaultdict
 
+from ray_reshard.core.arrays import Shape
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.errors import (
     DamagedCheckpointError,
+    IncompleteCheckpointError,
     UnsupportedError,
     UsageError,
     some_names,
@@ -151,21 +153,20 @@ class _Joiner:
                 + (gathered.advice(url) if recorded == stored else "Name this run's strategy.")
             )
         placement = placement_of(cut, (stage,), layout.stage_count)
-        tensor = join(name, placement, local, self._urls.__getitem__, shape=shape, sparse=True)
         if shape != stored:
             self._proved_cut |= recorded is not None
-            first, *others = self._one_of_each_part(name, placement, tensor, local)
+            first, *others = self._one_of_each_part(name, placement, shape, local)
             self._doubtful.setdefault(name, []).extend((first, other) for other in others)
-        return tensor
+        return join(name, placement, local, self._urls.__getitem__, shape=shape, sparse=True)
 
     def _one_of_each_part(
-        self, name: str, placement: Placement, tensor: Tensor, local: dict[int, Tensor]
+        self, name: str, placement: Placement, shape: Shape, local: dict[int, Tensor]
     ) -> list[Tensor]:
-        selections = placement.selections(tensor.shape)
+        selections = placement.selections(shape)
         parts = {selection: local[rank] for rank, selection in selections if rank in local}
         for rank, selection in selections:
             if selection not in parts:
-                raise DamagedCheckpointError(
+                raise IncompleteCheckpointError(
                     f"Tensor {name!r} is missing from {self._urls[rank]}, and no other rank holds "
                     "that shard. The file may be truncated, or from another save: copy it again."
                 )

@@ -10,11 +10,22 @@ from ray_reshard.core.arrays import Shape
 from ray_reshard.core.box import Box
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.dtypes import DTYPES, DType
-from ray_reshard.core.errors import DamagedCheckpointError, UnsupportedError
+from ray_reshard.core.errors import (
+    DamagedCheckpointError,
+    IncompleteCheckpointError,
+    UnsupportedError,
+)
 from ray_reshard.core.shard import Shard
 from ray_reshard.core.sources import MemorySource
 from ray_reshard.core.tensor import Tensor
-from ray_reshard.formats.mindspore.protobuf import Message, Wire, WireError, nested, numbers
+from ray_reshard.formats.mindspore.protobuf import (
+    Message,
+    TruncatedError,
+    Wire,
+    WireError,
+    nested,
+    numbers,
+)
 from ray_reshard.formats.pointers import refuse_pointer
 from ray_reshard.formats.table import file_reader
 from ray_reshard.storage.store import StoredFile
@@ -54,7 +65,8 @@ def read_ckpt(file: StoredFile) -> Checkpoint:
                 raise WireError(f"it holds tensor {name!r} twice")
             _add(checkpoint, wire, list(records))
     except WireError as error:
-        raise DamagedCheckpointError(
+        short = isinstance(error, TruncatedError)
+        raise (IncompleteCheckpointError if short else DamagedCheckpointError)(
             f"{file.url} is not a sound MindSpore checkpoint: {error}. "
             "Copy the file again, or use an earlier checkpoint."
         ) from None
@@ -65,7 +77,7 @@ def _records(wire: Wire, file: StoredFile) -> Iterator[_Record]:
     head = bytes(wire.read(range(min(32, file.size))))
     refuse_pointer(head, file.url)
     if not head:
-        raise WireError("it is empty, so it is truncated")
+        raise TruncatedError("it is empty, so it is truncated")
     if head[0] != 0x0A:
         raise UnsupportedError(
             f"{file.url} does not begin with a tensor. If it is encrypted, load it in MindSpore "
@@ -76,7 +88,7 @@ def _records(wire: Wire, file: StoredFile) -> Iterator[_Record]:
         rest = range(position, file.size)
         if len(rest) <= _TRAILER_BYTES and _TRAILER.startswith(wire.read(rest)[: len(_TRAILER)]):
             if len(rest) < _TRAILER_BYTES:
-                raise WireError("it is truncated inside its checksum")
+                raise TruncatedError("it is truncated inside its checksum")
             return
         number, span, position = wire.field(position, file.size)
         if number != 1:
@@ -112,7 +124,8 @@ def _add(checkpoint: Checkpoint, wire: Wire, records: list[_Record]) -> None:
     shape = () if first.dims == (0,) and stored else first.dims
     possible = all(0 <= length <= limits.MAX_FILE_BYTES for length in shape)
     if not possible or stored != math.prod(shape) * dtype.size:
-        raise WireError(
+        at_end = spans[-1].stop == checkpoint.sources[0].size
+        raise (TruncatedError if at_end else WireError)(
             f"tensor {first.name!r} is {dtype} {list(shape)}, but has {stored:,} bytes, "
             "so it is truncated or garbled"
         )

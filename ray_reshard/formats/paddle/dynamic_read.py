@@ -9,7 +9,12 @@ from ray_reshard.core import remap
 from ray_reshard.core.arrays import Shape
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.dtypes import BY_NAME, DType
-from ray_reshard.core.errors import DamagedCheckpointError, UsageError, some_names
+from ray_reshard.core.errors import (
+    DamagedCheckpointError,
+    IncompleteCheckpointError,
+    UsageError,
+    some_names,
+)
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.formats.entries import ReadOptions
 from ray_reshard.formats.merge import adopt
@@ -53,7 +58,7 @@ def _metadata_file(folder: Folder, named: StoredFile | None) -> StoredFile:
         return named
     saves = {int(match[1]): file for match, file in folder.matching(r"(\d+)\.metadata")}
     if not saves:
-        raise DamagedCheckpointError(
+        raise IncompleteCheckpointError(
             f"{folder.url} holds {some_names(folder.files)}, but no 0.metadata, which says how "
             "they belong together. Fetch that file, or use an earlier checkpoint."
         )

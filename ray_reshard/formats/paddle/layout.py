@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import xxhash
 
+from ray_reshard.core import limits
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.documents import parse_json
 from ray_reshard.core.errors import DamagedCheckpointError, LayoutError, some_names
@@ -46,6 +47,7 @@ class AttrLayout:
             root = load_bytes(data, file.url)
         match root:
             case {"model": dict(root), "world_size": int(world_size)}:
+                limits.require_at_most(world_size, limits.MAX_RANKS, "ranks", file.url)
                 self.world_size = max(self.world_size, world_size)
         if type(root) is not dict or not all(type(name) is str for name in root):
             raise DamagedCheckpointError(

@@ -44,6 +44,8 @@ def decode(file: StoredFile) -> dict[str, Entry]:
     pieces, storage = root.get("state_dict_metadata"), root.get("storage_metadata")
     if type(pieces) is not dict or type(storage) is not dict:
         raise _damaged(file.url, "it lacks state_dict_metadata or storage_metadata")
+    if sum(len(listed) for listed in pieces.values() if type(listed) is list) > file.size:
+        raise _damaged(file.url, "it lists the same pieces over and over")
     limits.require_at_most(len(storage), limits.MAX_PIECES, "pieces", file.url)
     stored: defaultdict[str, list[tuple[dict[str, Any], str]]] = defaultdict(list)
     for index, file_name in storage.items():
@@ -59,7 +61,7 @@ def decode(file: StoredFile) -> dict[str, Entry]:
             name = key if type(key) is str else "?"
             raise _damaged(file.url, f"it names no file for tensor {name!r}")
         where = f"Tensor {key!r} in {file.url}"
-        if type(described) is not list or not 0 < len(described) <= limits.MAX_RANKS:
+        if type(described) is not list or not described:
             raise _damaged(where, "it has no list of pieces")
         entries[key] = _entry(described, stored[key], _path(key, paths.get(key)), where)
     return entries

@@ -9,6 +9,7 @@ from ray_reshard.core import limits
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.errors import (
     DamagedCheckpointError,
+    IncompleteCheckpointError,
     UnsupportedError,
     UsageError,
     some_names,
@@ -44,7 +45,7 @@ class _Save:
         found = self.files.get(suffix, {})
         if missing := [rank for rank in range(count) if rank not in found]:
             names = [f"{self.stem or _LEGACY_STEMS[suffix]}{rank}{suffix}" for rank in missing]
-            raise DamagedCheckpointError(
+            raise IncompleteCheckpointError(
                 f"{self.folder.url} lacks {some_names(names)}, of rank {some_names(missing)}. "
                 "The save or copy is incomplete: fetch that, or use an earlier checkpoint."
             )
@@ -56,7 +57,6 @@ def read(folder: Folder, options: ReadOptions) -> Checkpoint:
     count = 1 + max(rank for by_rank in save.files.values() for rank in by_rank)
     limits.require_at_most(count, limits.MAX_RANKS, "ranks", folder.url)
     layout = _layout(save, count, options.source_layout)
-    limits.require_at_most(layout.world_size, limits.MAX_RANKS, "ranks", layout.origin)
     count = max(count, layout.world_size)
     suffixes = [".pdparams", *save.files.keys() & {".pdopt"}] if save.stem else [".pdmodel"]
     files = [file for suffix in suffixes for file in save.of_all_ranks(suffix, count)]
