@@ -1,0 +1,86 @@
+"""What needs no framework. tests/interop/test_torchtitan.py compares logits with torchtitan's."""
+
+import numpy as np
+import pytest
+
+import ray_reshard
+from ray_reshard.core.errors import LayoutError, ReshardError, UnsupportedError, UsageError
+from tests.support.models import llama, mixture
+from tests.support.tensors import assert_same_bits, load_whole, random_bits
+
+TARGETS = ("torchtitan", "torchtitan-0.3", "torchtitan-0.2")
+MODELS = {"llama": llama(), "tied": llama(tied=True), "mixture": mixture()}
+
+
+def titan(bench, model, to="torchtitan-0.2"):
+    return bench.whole(bench.convert(bench.source(*model), to=to))
+
+
+@pytest.mark.parametrize("to", TARGETS)
+@pytest.mark.parametrize("model", MODELS)
+def test_there_and_back_through_shards_cut_inside_heads(bench, model, to):
+    tensors, config = MODELS[model]
+    saved = bench.convert(bench.source(tensors, config), to=to, fsdp=7)
+    assert_same_bits(bench.whole(saved, to="hf"), tensors)
+
+
+def test_llamas_rows_are_reordered_and_qwens_are_not(bench):
+    for name, order in {"llama": [0, 2, 1, 3, 4, 6, 5, 7], "mixture": list(range(8))}.items():
+        keys = MODELS[name][0]["model.layers.0.self_attn.k_proj.weight"]
+        result = titan(bench, MODELS[name])["layers.0.attention.wk.weight"]
+        assert result.tobytes() == keys[order].tobytes()
+
+
+def test_one_release_becomes_another(bench):
+    old = bench.convert(bench.source(*mixture()), to="torchtitan-0.2")
+    new = bench.whole(bench.convert(old, to="torchtitan"))
+    assert_same_bits(new, titan(bench, mixture(), "torchtitan"))
+
+
+def test_training_state_and_buffers_are_named_as_they_are_left_out(bench, caplog):
+    tensors, config = llama()
+    saved = titan(bench, (tensors, config), "torchtitan")
+    for name, weight in list(saved.items()):
+        saved[f"optimizer.state.{name}.exp_avg"] = weight
+        saved[f"optimizer.state.{name}.step"] = np.ones((), np.float32)
+    saved["freqs_cis"] = random_bits((8, 2), np.complex64)
+    assert_same_bits(bench.whole(bench.source(saved, config), to="hf"), tensors)
+    assert "freqs_cis" in caplog.text
+    assert "optimizer.state" in caplog.text
+
+
+def test_a_trained_router_bias_is_dropped_only_on_request(bench, tmp_path):
+    tensors, config = mixture()
+    saved = titan(bench, (tensors, config))
+    saved["layers.0.moe.expert_bias"] = np.eye(8, dtype=np.float32)[5]
+    source = bench.source(saved, config)
+    with pytest.raises(ReshardError, match=r"expert_bias.*other experts.*--exclude"):
+        ray_reshard.convert(source, tmp_path / "out", to="hf")
+    assert not load_whole(tmp_path / "out")
+    assert_same_bits(bench.whole(source, to="hf", exclude="*.expert_bias*"), tensors)
+
+
+@pytest.mark.parametrize("config", [None, {"model_type": "deepseek_v3"}])
+def test_the_row_order_is_never_guessed(bench, config):
+    with pytest.raises(UnsupportedError, match="--config"):
+        bench.convert(bench.source(titan(bench, llama()), config), to="hf")
+
+
+@pytest.mark.parametrize("to", TARGETS)
+@pytest.mark.parametrize("wrong", [{"num_key_value_heads": 4}, {"num_hidden_layers": 3}])
+def test_another_models_config_is_refused(bench, to, wrong):
+    tensors, config = llama()
+    with pytest.raises(LayoutError):
+        bench.convert(bench.source(titan(bench, (tensors, config), to), config | wrong), to="hf")
+
+
+def test_what_torchtitan_cannot_load_is_refused(bench):
+    tensors, config = llama()
+    with pytest.raises(UsageError, match="no degree but --fsdp"):
+        bench.convert(bench.source(tensors, config), to="torchtitan", tp=2)
+    bias = {"model.layers.0.self_attn.q_proj.bias": random_bits((32,))}
+    with pytest.raises(UnsupportedError, match="no place for.*q_proj.bias"):
+        bench.convert(bench.source(tensors | bias, config), to="torchtitan")
+    fp8 = {"lm_head.weight": random_bits((100, 16), "float8_e4m3fn")}
+    with pytest.raises(UnsupportedError, match="--dequantize"):
+        bench.convert(bench.source(tensors | fp8, config), to="torchtitan")
