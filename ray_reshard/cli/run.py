@@ -1,0 +1,100 @@
+"""`ray-reshard run`."""
+
+import logging
+import re
+import signal
+import time
+from contextlib import ExitStack
+
+import click
+import msgspec
+
+from ray_reshard.cli import options
+from ray_reshard.cli.output import echo, echo_json
+from ray_reshard.core.sizes import format_size
+from ray_reshard.jobs.job import read_job
+from ray_reshard.jobs.logs import JsonLines, log_event
+from ray_reshard.jobs.report import RunReport
+from ray_reshard.jobs.run import Runner
+
+_EXAMPLES = """\b
+Examples:
+  ray-reshard run configs/nightly.yaml
+  ray-reshard run configs/training-to-serving.yaml --watch 5m
+"""
+_UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+
+
+def _seconds(ctx: click.Context, param: click.Parameter, text: str | None) -> float | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r"(\d{1,5}(?:\.\d+)?) ?([a-z]*)", text.strip().lower())
+    if match is None or match[2] not in _UNIT_SECONDS or float(match[1]) == 0:
+        raise click.BadParameter(f"{text!r} is no interval. Write it like 30s, 5m or 1h.")
+    return float(match[1]) * _UNIT_SECONDS[match[2]]
+
+
+@click.command(epilog=_EXAMPLES)
+@options.location("job")
+@click.option(
+    "--watch",
+    metavar="INTERVAL",
+    callback=_seconds,
+    help="Look again this long after each pass (30s, 5m, 1h), until SIGTERM or Ctrl-C.",
+)
+@options.as_json
+@click.pass_context
+def command(ctx: click.Context, job: str, watch: float | None, as_json: bool) -> None:
+    """Convert the checkpoints that the file JOB selects, unless that is done already.
+
+    Logs are JSON lines on stderr. A checkpoint that is still being written is left for the next
+    run. The status is 1 if any conversion failed.
+    """
+    parsed = read_job(job)
+    with ExitStack() as stack:
+        runner = Runner(parsed, stack)
+        _log_with(JsonLines(parsed.name, runner.secrets))
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        cut_short = False
+        try:
+            log_event("started", f"Looking at {parsed.source}.")
+            _make_pass(runner, as_json)
+            while watch is not None:
+                time.sleep(watch)
+                _make_pass(runner, as_json)
+        except KeyboardInterrupt:
+            log_event("stopped", "Stopped by a signal. The next run goes on from here.")
+            cut_short = watch is None
+    ctx.exit(1 if cut_short or runner.report().failed else 0)
+
+
+def _log_with(formatter: JsonLines) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(formatter)
+    logging.getLogger().handlers = [handler]
+    logging.captureWarnings(True)
+    ours = logging.getLogger("ray_reshard")
+    ours.handlers = [handler]
+    ours.setLevel(logging.INFO)
+
+
+def _make_pass(runner: Runner, as_json: bool) -> None:
+    try:
+        runner.make_pass()
+    finally:
+        report = runner.report()
+        totals = msgspec.to_builtins(report)
+        del totals["outcomes"]
+        log_event("report", _summary(report), **totals)
+        if as_json:
+            echo_json(report)
+        else:
+            echo(_summary(report))
+
+
+def _summary(report: RunReport) -> str:
+    return (
+        f"{report.converted} converted, {report.skipped} skipped, {report.unfinished} unfinished, "
+        f"{report.busy} busy, {report.failed} failed: {format_size(report.bytes_written)} in "
+        f"{report.seconds:.1f} s."
+    )

@@ -1,0 +1,1 @@
+"""Job files: conversions that run unattended."""

@@ -1,0 +1,124 @@
+"""From a job file to its source and targets, with every mistake found before any work."""
+
+import os
+import posixpath
+import re
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from ray_reshard.api.options import Options
+from ray_reshard.core.documents import MAX_YAML_BYTES, check_document, load_yaml
+from ray_reshard.core.errors import UsageError, some_names
+from ray_reshard.jobs.spec import JobSpec, Selection, TargetSpec
+from ray_reshard.jobs.steps import STEP, Step
+from ray_reshard.jobs.variables import substitute
+from ray_reshard.storage.urls import PathOrUrl, find_file
+
+_FILE_OPTIONS = ("layout", "source_layout", "model", "config")
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """`place` counts from 0 in the job's list. The path and the options may hold `{step}`."""
+
+    place: int
+    path: str
+    options: Options
+
+    def at(self, step: Step) -> "Target":
+        files = {key: step.fill(file) for key, file in _files_of(self.options).items()}
+        options = msgspec.structs.replace(self.options, **files)
+        return Target(self.place, step.fill(self.path), options)
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    name: str
+    source: str
+    select: Selection
+    targets: list[Target]
+
+
+def read_job(location: PathOrUrl) -> Job:
+    file = find_file(location, "The job")
+    document = load_yaml(file.read_all(MAX_YAML_BYTES), file.url, UsageError)
+    document = substitute(document, file.url)
+    if isinstance(document, dict) and isinstance(document.get("select"), str):
+        document["select"] = document["select"].lower()
+    spec = check_document(document, JobSpec, file.url, UsageError)
+    folder = posixpath.dirname(file.url)
+    try:
+        targets = [
+            _target(place, spec, target, document["targets"][place], folder)
+            for place, target in enumerate(spec.targets)
+        ]
+        job = Job(
+            posixpath.splitext(file.name)[0], _from(folder, spec.source), spec.select, targets
+        )
+        _check_steps(job)
+        _check_targets(targets)
+    except UsageError as error:
+        raise UsageError(f"{file.url}: {error}") from None
+    return job
+
+
+def _target(
+    place: int, job: JobSpec, target: TargetSpec, written: dict[str, Any], folder: str
+) -> Target:
+    """A key that is `written` in the target takes the place of the job's, even as null."""
+    keys = Options.__struct_fields__
+    options = Options(**{key: getattr(target if key in written else job, key) for key in keys})
+    # Each of these refuses a value that has no meaning.
+    _ = options.degrees, options.writer, options.memory_bytes, options.shard_bytes
+    files = {key: _from(folder, file) for key, file in _files_of(options).items()}
+    return Target(place, _from(folder, target.path), msgspec.structs.replace(options, **files))
+
+
+def _files_of(options: Options) -> dict[str, str]:
+    files = {key: file for key in _FILE_OPTIONS if isinstance(file := getattr(options, key), str)}
+    if files.get("model", "").replace("-", "_").isidentifier():
+        del files["model"]
+    return files
+
+
+def _from(folder: str, location: str) -> str:
+    if unknown := [field for field in re.findall(r"\{[^{}]*\}", location) if field != STEP]:
+        raise UsageError(f"a path has {unknown[0]}, but the only field is {STEP}.")
+    if "://" in location:
+        return location.rstrip("/")
+    location = os.path.expanduser(location)
+    protocol, separator, rest = folder.rpartition("://")
+    path = posixpath.normpath(posixpath.join(rest, location))
+    return path if posixpath.isabs(location) else protocol + separator + path
+
+
+def _check_steps(job: Job) -> None:
+    if re.match(r"[^/]+://[^/]*\{", job.source):
+        raise UsageError(f"{STEP} is in the source's bucket or host. It must be in the path.")
+    paths = [path for t in job.targets for path in (t.path, *_files_of(t.options).values())]
+    if STEP not in job.source and (job.select != "latest" or any(STEP in path for path in paths)):
+        raise UsageError(
+            f"the source has no {STEP}, so there is none to select or to put in another path. "
+            f"Write it like runs/step_{STEP}."
+        )
+    for target in job.targets:
+        if STEP not in target.path and job.select != "latest":
+            raise UsageError(
+                f"every selected step would go to the one folder of targets[{target.place}]. "
+                f"Put {STEP} in its path, or select the latest."
+            )
+
+
+def _check_targets(targets: list[Target]) -> None:
+    places = Counter((target.path, repr(target.options.target_storage)) for target in targets)
+    if max(places.values()) > 1:
+        raise UsageError("two targets have the same path. Give each its own folder.")
+    clusters = dict.fromkeys(target.options.ray for target in targets if target.options.ray)
+    if len(clusters) > 1:
+        raise UsageError(
+            f"the targets name the Ray clusters {some_names(clusters)}, and a run joins only "
+            "one. Make a job for each."
+        )

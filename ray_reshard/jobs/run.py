@@ -1,0 +1,156 @@
+"""`run`: bringing the targets of a job up to date."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+
+from ray_reshard.api.convert import Report, run_conversion
+from ray_reshard.core.errors import IncompleteCheckpointError, ReshardError
+from ray_reshard.jobs.cluster import Cluster
+from ray_reshard.jobs.job import Job, Target, read_job
+from ray_reshard.jobs.logs import log_event
+from ray_reshard.jobs.report import Outcome, RunReport, Status, summarize
+from ray_reshard.jobs.secrets import Secrets, public_url
+from ray_reshard.jobs.spec import Every
+from ray_reshard.jobs.steps import STEP, Step, find_steps
+from ray_reshard.runtime.claim import ClaimedError
+from ray_reshard.runtime.progress import Advance
+from ray_reshard.runtime.receipt import finished_receipt
+from ray_reshard.storage.urls import PathOrUrl, locate
+
+_PROGRESS_SECONDS = 10.0
+_LEVELS: dict[Status, int] = {"failed": logging.ERROR, "unfinished": logging.WARNING}
+
+
+def run(job: PathOrUrl) -> RunReport:
+    """Convert what the job file selects and has not been converted yet.
+
+    A mistake in the file raises a ReshardError. A conversion that fails does not: the others
+    go on, and the report counts it in `failed`.
+    """
+    with ExitStack() as stack:
+        runner = Runner(read_job(job), stack)
+        runner.make_pass()
+        return runner.report()
+
+
+class Runner:
+    """Makes passes over a job. `stack` holds the connection to Ray between them."""
+
+    def __init__(self, job: Job, stack: ExitStack) -> None:
+        self._job, self._cluster = job, Cluster(job.name, stack)
+        self.secrets = Secrets(target.options for target in job.targets)
+        self._outcomes: list[Outcome] = []
+        self._started = time.monotonic()
+
+    def make_pass(self) -> None:
+        self._outcomes, self._started, self._cluster.refusal = [], time.monotonic(), None
+        try:
+            steps = self._steps()
+        except Exception as error:
+            self._note(self._outcome_of(error, Step(), None))
+            return
+        if not steps:
+            message = f"Nothing is selected: no checkpoint matches {self._job.source}."
+            log_event("nothing_selected", message, logging.WARNING)
+        for step in steps:
+            statuses = {self._bring_up_to_date(step, t.at(step)) for t in self._job.targets}
+            if self._job.select == "latest" and "unfinished" not in statuses:
+                return
+
+    def report(self) -> RunReport:
+        """Return what the last pass did, as far as it came."""
+        return summarize(self._job.name, self._outcomes, time.monotonic() - self._started)
+
+    def _steps(self) -> list[Step]:
+        source, select = self._job.source, self._job.select
+        storage = self._job.targets[0].options.source_storage
+        if STEP not in source:
+            store, url = locate(source, storage)
+            listing = store.listing(url)
+            if not (listing.files or listing.folders or store.stat(url)):
+                raise ReshardError(f"The source {url} does not exist, or is empty. Check the path.")
+            return [Step()]
+        steps = find_steps(source, storage)
+        if isinstance(select, Every):
+            return [step for step in steps if int(step.digits) % select.every == 0]
+        return steps[::-1] if select == "latest" else steps
+
+    def _bring_up_to_date(self, step: Step, target: Target) -> Status:
+        try:
+            done = None if self._has_receipt(target) else self._convert(step, target)
+        except Exception as error:
+            outcome = self._outcome_of(error, step, target)
+        else:
+            outcome = self._outcome("skipped", step, target)
+            if done is not None and not done.already_done:
+                done = replace(done, source=public_url(done.source), target=public_url(done.target))
+                outcome = replace(outcome, status="converted", conversion=done)
+        self._note(outcome)
+        if self._cluster.metrics is not None and outcome.status != "skipped":
+            self._cluster.metrics.record(target, outcome)
+        return outcome.status
+
+    def _has_receipt(self, target: Target) -> bool:
+        """Only a folder that is named after its step tells by itself what it was made from."""
+        if STEP not in self._job.targets[target.place].path or target.options.overwrite:
+            return False
+        receipt = finished_receipt(*locate(target.path, target.options.target_storage))
+        return receipt is not None and receipt.format == target.options.writer.name
+
+    def _convert(self, step: Step, target: Target) -> Report:
+        self._cluster.join(target.options.ray)
+        progress = partial(self._progress, step, target)
+        return run_conversion(step.fill(self._job.source), target.path, target.options, progress)
+
+    @contextmanager
+    def _progress(self, step: Step, target: Target, activity: str, total: int) -> Iterator[Advance]:
+        done, next_line = 0, 0.0
+
+        def advance(nbytes: int) -> None:
+            nonlocal done, next_line
+            done += nbytes
+            if self._cluster.metrics is not None:
+                self._cluster.metrics.set_bytes_left(target, total - done)
+            if time.monotonic() >= next_line:
+                next_line = time.monotonic() + _PROGRESS_SECONDS
+                where = {"step": step.number, "target": public_url(target.path)}
+                counts = {"bytes_done": done, "bytes_total": total}
+                log_event("progress", activity, logging.INFO, **where, **counts)
+
+        advance(0)
+        yield advance
+
+    def _outcome(self, status: Status, step: Step, target: Target | None) -> Outcome:
+        source = public_url(step.fill(self._job.source))
+        path = None if target is None else public_url(target.path)
+        return Outcome(status=status, step=step.number, source=source, target=path)
+
+    def _outcome_of(self, error: Exception, step: Step, target: Target | None) -> Outcome:
+        status: Status = "failed"
+        reason = str(error)
+        if isinstance(error, IncompleteCheckpointError):
+            status = "unfinished"
+        elif isinstance(error, ClaimedError):
+            status = "busy"
+        elif not isinstance(error, ReshardError):
+            reason = f"Unexpected {type(error).__name__}: {error}"
+            logging.getLogger(__name__).error("%s", reason, exc_info=error)
+        return replace(self._outcome(status, step, target), reason=self.secrets.hide(reason))
+
+    def _note(self, outcome: Outcome) -> None:
+        """A watcher skips every old step in every pass, so the report alone lists those."""
+        self._outcomes.append(outcome)
+        if outcome.status != "skipped":
+            log_event(
+                outcome.status,
+                outcome.reason or f"Wrote {outcome.target}.",
+                _LEVELS.get(outcome.status, logging.INFO),
+                step=outcome.step,
+                source=outcome.source,
+                target=outcome.target,
+                conversion=outcome.conversion,
+            )

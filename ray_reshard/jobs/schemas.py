@@ -1,0 +1,74 @@
+"""JSON Schemas for editors, from the types that check the files.
+
+`python -m ray_reshard.jobs.schemas configs/schemas` writes them.
+"""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ray_reshard.formats.table import WRITERS
+from ray_reshard.jobs.spec import JobSpec
+from ray_reshard.layout.spec import LayoutSpec
+from ray_reshard.transform.preset import Preset, preset_names
+from ray_reshard.transform.spec import Transform
+
+Schema = dict[str, Any]
+
+_VARIABLE = {"$ref": "#/$defs/Variable"}
+
+
+def schemas() -> dict[str, str]:
+    """Return the text of each schema by its file's name."""
+    made = {
+        "job.json": _job(),
+        "layout.json": _with_transforms(LayoutSpec),
+        "preset.json": _preset(),
+    }
+    return {name: json.dumps(schema, indent=1) + "\n" for name, schema in made.items()}
+
+
+def _with_transforms(*kinds: type) -> Schema:
+    """The first kind is the file. `transforms` is typed loosely there, and checked later."""
+    (transforms, root, *_), definitions = msgspec.json.schema_components([list[Transform], *kinds])
+    # OpenAPI's hint to the union is no part of JSON Schema.
+    del transforms["items"]["discriminator"]
+    for definition in definitions.values():
+        if "transforms" in definition.get("properties", {}):
+            definition["properties"]["transforms"] = transforms
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **root, "$defs": definitions}
+
+
+def _preset() -> Schema:
+    """`name` is the loader's to set, and `extends` is gone by the time that the type sees it."""
+    schema = _with_transforms(Preset)
+    preset = schema["$defs"]["Preset"]
+    del preset["properties"]["name"]
+    preset["properties"]["extends"] = {"enum": preset_names().split(", ")}
+    required = [key for key in preset.pop("required") if key != "name"]
+    preset["anyOf"] = [{"required": ["extends"]}, {"required": required}]
+    # This mapping is merged with the extended preset's, which has the other keys.
+    del schema["$defs"]["Tied"]["required"]
+    return schema
+
+
+def _job() -> Schema:
+    schema = _with_transforms(JobSpec, LayoutSpec)
+    definitions = schema["$defs"]
+    for name in ("JobSpec", "TargetSpec"):
+        keys = definitions[name]["properties"]
+        keys["to"] = {"enum": [*WRITERS, None]}
+        keys["layout"] = {"anyOf": [{"type": ["string", "null"]}, {"$ref": "#/$defs/LayoutSpec"}]}
+    for definition in definitions.values():
+        keys = definition.get("properties", {})
+        keys.update({key: {"anyOf": [value, _VARIABLE]} for key, value in keys.items()})
+    definitions["Variable"] = {"type": "string", "pattern": r"\$\{[A-Za-z_]\w*\}"}
+    return schema
+
+
+if __name__ == "__main__":
+    for file_name, text in schemas().items():
+        Path(sys.argv[1], file_name).write_text(text)

@@ -1,0 +1,146 @@
+import shutil
+
+import numpy as np
+import pytest
+
+import ray_reshard
+from ray_reshard.formats.table import WRITERS
+from ray_reshard.jobs.run import run
+from tests.support.jobs import save_steps, save_trained_llama, statuses, weights_at, write_job
+from tests.support.llama import files_of
+from tests.support.tensors import assert_same_bits, load_whole, save_file
+
+# These write the files of `safetensors` and of `dcp`.
+SAME_FILES = ("hf", "torchtitan")
+
+
+def cut_short(file):
+    file.write_bytes(file.read_bytes()[:-10])
+
+
+@pytest.mark.parametrize(
+    ("select", "expected"),
+    [("latest", [1000]), ("all", [0, 9, 20, 100, 1000]), ({"every": 50}, [0, 100, 1000])],
+)
+def test_steps_are_selected_as_numbers(tmp_path, select, expected):
+    save_steps(tmp_path, 0, 9, 20, 100, 1000)
+    for other in ("step_2000.tmp", "step_", "step_final", "old_step_3000"):
+        save_file(tmp_path / "runs" / other / "model.safetensors", weights_at(1))
+    report = run(write_job(tmp_path, select=select))
+    assert statuses(report) == [(step, "converted") for step in expected]
+    assert sorted(int(folder.name) for folder in (tmp_path / "out").iterdir()) == expected
+    for step in expected:
+        assert_same_bits(load_whole(tmp_path / f"out/{step}"), weights_at(step))
+
+
+@pytest.mark.parametrize(
+    ("source", "file"),
+    [
+        ("r/iter_{step}", "r/iter_0070/model.safetensors"),
+        ("r/{step}/actor", "r/0070/actor/model.safetensors"),
+        ("r/a+b.{step}.safetensors", "r/a+b.0070.safetensors"),
+        ("r/{step}-{step}0/w{step}.safetensors", "r/0070-00700/w0070.safetensors"),
+    ],
+)
+def test_the_step_may_be_anywhere_and_keeps_its_zeros(tmp_path, source, file):
+    save_file(tmp_path / file, weights_at(70))
+    assert statuses(run(write_job(tmp_path, source=source))) == [(70, "converted")]
+    assert_same_bits(load_whole(tmp_path / "out/0070"), weights_at(70))
+
+
+def test_latest_is_the_highest_finished_step(tmp_path):
+    save_steps(tmp_path, 1, 2, 3)
+    cut_short(tmp_path / "runs/step_3/model.safetensors")
+    (tmp_path / "runs/step_4").mkdir()
+    job = write_job(tmp_path)
+    assert statuses(run(job)) == [(4, "unfinished"), (3, "unfinished"), (2, "converted")]
+    assert [folder.name for folder in (tmp_path / "out").iterdir()] == ["2"]
+    save_steps(tmp_path, 3)
+    assert statuses(run(job)) == [(4, "unfinished"), (3, "converted")]
+    assert_same_bits(load_whole(tmp_path / "out/3"), weights_at(3))
+
+
+@pytest.mark.parametrize("to", [name for name in WRITERS if not name.startswith(SAME_FILES)])
+def test_a_save_in_progress_is_unfinished_in_every_format(tmp_path, to):
+    save_trained_llama(tmp_path / "llama")
+    cut = {"tp": 2} if WRITERS[to].sharded else {"max_shard_size": 40_000}
+    ray_reshard.convert(tmp_path / "llama", tmp_path / "whole", to=to, **cut)
+    shutil.copytree(
+        tmp_path / "whole", step := tmp_path / "runs/step_1", ignore=lambda *_: [".ray-reshard"]
+    )
+    job, wrong = write_job(tmp_path), {}
+    for name, data in files_of(step).items():
+        for length in (None, 0, len(data) // 2):
+            if length is None:
+                (step / name).unlink()
+            else:
+                (step / name).write_bytes(data[:length])
+            (outcome,) = run(job).outcomes
+            # The weights are whole without a side file.
+            if outcome.status != "unfinished" and (name, length) != ("config.json", None):
+                wrong[name, length] = outcome.reason or outcome.status
+            shutil.rmtree(tmp_path / "out", ignore_errors=True)
+        (step / name).write_bytes(data)
+    assert not wrong, "\n".join(map(str, wrong.items()))
+    assert statuses(run(job)) == [(1, "converted")]
+
+
+def test_a_whole_step_that_cannot_be_converted_fails_alone(tmp_path):
+    save_steps(tmp_path, 1, 3)
+    save_file(tmp_path / "runs/step_2/model.safetensors", {"w": np.zeros((7, 6), np.float32)})
+    layout = {"mesh": {"tp": 2}, "rules": [{"match": "w", "shard": ["tp", None]}]}
+    targets = [{"path": "cut/{step}", "layout": layout}, {"path": "out/{step}"}]
+    report = run(write_job(tmp_path, select="all", targets=targets))
+    (failure,) = (outcome for outcome in report.outcomes if outcome.status != "converted")
+    assert (report.converted, report.failed, failure.target) == (5, 1, f"{tmp_path}/cut/2")
+    assert "'w'" in failure.reason
+
+
+def test_latest_does_not_hide_a_failure_behind_an_older_step(tmp_path):
+    save_steps(tmp_path, 1)
+    save_file(tmp_path / "runs/step_2/model.safetensors", {"w": np.float32([np.nan])})
+    assert statuses(run(write_job(tmp_path, check_finite=True))) == [(2, "failed")]
+
+
+def test_a_converted_step_is_skipped_without_its_source(tmp_path):
+    save_steps(tmp_path, 1, 2)
+    job = write_job(tmp_path, select="all")
+    run(job)
+    before = files_of(tmp_path / "out")
+    (tmp_path / "runs/step_1/model.safetensors").unlink()
+    assert statuses(run(job)) == [(1, "skipped"), (2, "skipped")]
+    assert files_of(tmp_path / "out") == before
+
+
+def test_a_receipt_for_another_format_is_no_reason_to_skip(tmp_path):
+    save_steps(tmp_path, 1)
+    run(write_job(tmp_path))
+    (outcome,) = run(write_job(tmp_path, fsdp=2)).outcomes
+    assert (outcome.status, "overwrite" in outcome.reason) == ("failed", True)
+
+
+def test_a_target_that_has_lost_a_file_is_not_skipped(tmp_path):
+    save_steps(tmp_path, 1)
+    run(job := write_job(tmp_path, fsdp=2))
+    (tmp_path / "out/1/rank-00001.safetensors").unlink()
+    (outcome,) = run(job).outcomes
+    assert (outcome.status, "rank-00001" in outcome.reason) == ("failed", True)
+
+
+def test_one_folder_follows_the_latest_step_with_overwrite(tmp_path):
+    job = write_job(tmp_path, targets=[{"path": "serve", "overwrite": True}])
+    for step in (1, 2):
+        save_steps(tmp_path, step)
+        assert statuses(run(job)) == [(step, "converted")]
+        assert statuses(run(job)) == [(step, "skipped")]
+        assert_same_bits(load_whole(tmp_path / "serve"), weights_at(step))
+    save_steps(tmp_path, 3)
+    assert statuses(run(write_job(tmp_path, targets=[{"path": "serve"}]))) == [(3, "failed")]
+
+
+def test_a_source_without_steps_must_exist(tmp_path):
+    job = write_job(tmp_path, source="runs/step_1", targets=[{"path": "out"}])
+    assert statuses(run(job)) == [(None, "failed")]
+    save_steps(tmp_path, 1)
+    assert statuses(run(job)) == [(None, "converted")]
+    assert statuses(run(job)) == [(None, "skipped")]
