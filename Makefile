@@ -1,0 +1,64 @@
+PYTHON ?= python3
+BIN := .venv/bin
+RESHARD := $(BIN)/ray-reshard
+MODEL := hf://HuggingFaceTB/SmolLM2-135M-Instruct
+CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
+
+# Keep Ray, MinIO and the AWS clients on the loopback device. The remaining setting, a HOME
+# with a Ray bootstrap file, is made by `--ray local` and by the tests themselves.
+export RAY_USAGE_STATS_ENABLED := 0
+export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER := 0
+export AWS_EC2_METADATA_DISABLED := true
+export MINIO_UPDATE := off
+
+.PHONY: demo test test-interop lint bench tools
+
+demo: .venv/.runtime
+	rm -rf demo
+	$(RESHARD) convert $(MODEL) demo/tp3 --tp 3
+	$(RESHARD) convert demo/tp3 demo/pp2 --tp 1 --pp 2 --ray local
+	$(RESHARD) convert demo/pp2 demo/merged --to hf
+	$(RESHARD) diff $(MODEL) demo/merged
+
+test: .venv/.test tools
+	$(BIN)/pytest --ignore tests/interop $(ARGS)
+
+test-interop: .venv-interop/.ready .venv-mindspore/.ready tools
+	.venv-interop/bin/python -m pytest tests/interop $(ARGS)
+
+lint: .venv/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/.test .venv-interop/.ready .venv-mindspore/.ready tools
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# Without bytecode, every start takes about three times as long.
+.venv/.runtime: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --compile --editable .
+	$(BIN)/python -m compileall -q ray_reshard
+	touch $@
+
+.venv/.test: .venv/.runtime
+	$(BIN)/pip install --quiet --compile --editable '.[test]'
+	touch $@
+
+.venv-interop/.ready: pyproject.toml
+	$(PYTHON) -m venv .venv-interop
+	.venv-interop/bin/pip install --quiet --compile --editable '.[interop]'
+	touch $@
+
+# MindSpore needs older releases of numpy and safetensors than everything else.
+.venv-mindspore/.ready:
+	$(PYTHON) -m venv .venv-mindspore
+	.venv-mindspore/bin/pip install --quiet --compile mindspore==2.10.0 'numpy<2' 'safetensors<0.7'
+	touch $@
+
+tools: .tools/bin/minio
+
+.tools/bin/minio:
+	@$(or $(CONDA),false) create --quiet --yes --prefix $(CURDIR)/.tools --override-channels \
+	    --channel conda-forge minio-server minio-client s5cmd \
+	    || echo "MinIO needs micromamba, mamba or conda, and conda-forge. The S3 tests will skip."
