@@ -13,7 +13,7 @@ from ray_reshard.storage.store import Listing, Store, StoredFile
 
 R = TypeVar("R")
 
-_VERSION_KEYS = ("blob_id", "generation", "etag", "ETag", "mtime", "created")
+_VERSION_KEYS = ("blob_id", "generation", "etag", "ETag", "mtime")
 
 
 class GenericStore(Store):
@@ -130,9 +130,9 @@ class _Reader:
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         def fetch(fs: Any) -> None:
-            with fs.open(self.file.url, "rb", cache_type="none") as stream:
-                stream.seek(offset)
-                data = stream.read(len(buffer))
+            # The hub's files would read 5 MiB ahead.
+            exactly = {"cache_type": "none"} if self.file.url.startswith("hf://") else {}
+            data = fs.cat_file(self.file.url, start=offset, end=offset + len(buffer), **exactly)
             if len(data) != len(buffer):
                 raise TransientStorageError(f"A read of {self.file.url} was cut short.")
             buffer[:] = data
