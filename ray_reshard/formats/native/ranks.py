@@ -1,5 +1,6 @@
 """Reading and writing the files of ranks."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -32,13 +33,23 @@ def write(arrangement: Arrangement, options: WriteOptions) -> list[FileImage]:
 
 
 def read(folder: Folder, options: ReadOptions) -> Checkpoint:
+    return join_rank_files(folder, "ranks", _file_name, _read_headers)
+
+
+def join_rank_files(
+    folder: Folder,
+    format_name: str,
+    file_name: Callable[[int], str],
+    read_tensors: Callable[[Folder, list[StoredFile]], list[dict[str, Tensor]]],
+) -> Checkpoint:
+    """Read a manifest and the files of its ranks, whatever their own format."""
     manifest_file = folder.files[manifests.NAME]
     manifest, placements = manifests.decode(manifest_file)
     mesh = Mesh.of(manifest.mesh)
-    files = [folder.file(_file_name(rank), manifest_file.url) for rank in range(mesh.size)]
-    stored = _read_headers(folder, files)
+    files = [folder.file(file_name(rank), manifest_file.url) for rank in range(mesh.size)]
+    stored = read_tensors(folder, files)
     checkpoint = Checkpoint(
-        "ranks",
+        format_name,
         folder.url,
         [*files],
         values=manifest.values,
