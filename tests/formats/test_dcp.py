@@ -3,6 +3,7 @@ import shutil
 
 import numpy as np
 import pytest
+import xxhash
 
 import ray_reshard
 from ray_reshard.core.errors import DamagedCheckpointError, ReshardError
@@ -106,6 +107,14 @@ def test_opening_costs_requests_by_the_kind_of_chunk_or_by_the_file(tmp_path):
     checked, requests = read_remotely(source, predict=False)
     assert (checked.predictions, requests) == (None, 22)
     assert all(checked.tensors[name].has_same_pieces(predicted.tensors[name]) for name in tensors)
+
+
+def test_the_heads_that_torch_writes_are_predicted_rightly():
+    checkpoint, _ = read_remotely(shared_path("fixtures/torch/dcp_fsdp2_3ranks_adamw/src"))
+    assert len(checkpoint.predictions) == sum(len(t.pieces) for t in checkpoint.tensors.values())
+    for source, offset, length, predicted in checkpoint.predictions.tolist():
+        head = checkpoint.sources[source].read(offset, length)
+        assert xxhash.xxh3_64_intdigest(head) == predicted % 2**64
 
 
 def test_opening_a_torch_save_file_costs_no_request_for_each_tensor():

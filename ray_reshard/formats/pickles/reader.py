@@ -3,7 +3,6 @@
 The result may share parts or contain itself. Walk it to a fixed depth, or through `state`.
 """
 
-import gc
 import struct
 from collections.abc import Callable
 from typing import Any
@@ -90,13 +89,9 @@ class _Machine:
     def load(self) -> Any:
         self._slide(0)
         refuse_pointer(self._buffer, self._url)
-        # The collector would go over millions of live objects again and again.
-        pause = self._size > _MAX_WINDOW and gc.isenabled()
         try:
             if self._buffer[:2] not in (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"):
                 raise MalformedError("it does not start like one of protocol 2 to 5")
-            if pause:
-                gc.disable()
             return self._run()
         except MalformedError as error:
             cause = str(error)
@@ -104,9 +99,6 @@ class _Machine:
             cause = "it is truncated, or uses a value that it never made"
         except (AttributeError, TypeError, ValueError):
             cause = "an opcode does not fit its operands"
-        finally:
-            if pause:
-                gc.enable()
         stopped = self._read(max(0, self._size - 1), 1) == b"."
         cut_short = not stopped and (self._size < 2 or "truncated" in cause)
         raise (IncompleteCheckpointError if cut_short else DamagedCheckpointError)(

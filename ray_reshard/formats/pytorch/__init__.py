@@ -16,7 +16,7 @@ ENTRIES: tuple[Entry, ...] = (
     FolderReader((f"pytorch_model_fsdp_0/|{ACCELERATE_FILES}",), "pytorch.trainers:read_trainer"),
     FolderReader((r".*_(model|optim)_states\.pt",), "pytorch.deepspeed:read_step"),
     FolderReader((r"latest",), "pytorch.deepspeed:read_latest"),
-    FolderReader((r"manifest\.json", RANK_FILES), "pytorch.rank_files:read"),
+    FolderReader((r"manifest\.json", RANK_FILES), "pytorch.files:read_ranks"),
     FolderReader((rf"{SAVED_FILES}|.*\.bin\.index\.json",), "pytorch.files:read_folder"),
     FileReader((".pt", ".pth", ".bin"), "pytorch.files:read_file"),
     Writer(

@@ -4,8 +4,10 @@ import re
 
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.errors import IncompleteCheckpointError, UnsupportedError, some_names
+from ray_reshard.core.tensor import Tensor
 from ray_reshard.formats.entries import ReadOptions
 from ray_reshard.formats.index import read_indexed, refuse_lone_shard
+from ray_reshard.formats.native.ranks import join_rank_files
 from ray_reshard.formats.pickles.state import flatten
 from ray_reshard.formats.pytorch import RANK_FILES, SAVED_FILES
 from ray_reshard.formats.pytorch.saved import Saved, is_tensor
@@ -19,6 +21,10 @@ _AWAITS_MARKER = rf"pytorch_model-\d+-of-\d+\.bin|{RANK_FILES}"
 TRAINER_STATE = (
     r"(training_args|optimizer|scheduler|scaler|sampler|rng_state)(_\d+)?(_rank\d+)?\.(bin|pth?)"
 )
+
+
+def rank_file_name(rank: int) -> str:
+    return f"rank-{rank:05}.pt"
 
 
 def read_file(file: StoredFile) -> Checkpoint:
@@ -39,6 +45,14 @@ def read_file(file: StoredFile) -> Checkpoint:
         skipped=flat.skipped,
         paths=flat.paths,
     )
+
+
+def read_ranks(folder: Folder, options: ReadOptions) -> Checkpoint:
+    return join_rank_files(folder, "torch", rank_file_name, _tensors_by_file)
+
+
+def _tensors_by_file(folder: Folder, files: list[StoredFile]) -> list[dict[str, Tensor]]:
+    return [part.tensors for part in folder.store.map(read_file, files)]
 
 
 def read_folder(folder: Folder, options: ReadOptions) -> Checkpoint:

@@ -9,9 +9,8 @@ from ray_reshard.core.shard import FileImage, Shard
 from ray_reshard.core.sources import ZEROS
 from ray_reshard.formats.entries import WriteOptions
 from ray_reshard.formats.native import manifest
-from ray_reshard.formats.pytorch.files import INDEX, SINGLE
+from ray_reshard.formats.pytorch.files import INDEX, SINGLE, rank_file_name
 from ray_reshard.formats.pytorch.nesting import nested, paths_of, require_distinct
-from ray_reshard.formats.pytorch.rank_files import rank_file_name
 from ray_reshard.formats.pytorch.saving import saved_segments, tensor_call
 from ray_reshard.layout.arrangement import Arrangement
 
