@@ -64,7 +64,7 @@ class Journal:
         self.stop()
         if self._failure:
             raise self._failure
-        self._sync(range(len(self._uploads)))
+        self._sync(self._waiting)
         return list(self._waiting)
 
     def flush(self) -> None:
@@ -75,14 +75,14 @@ class Journal:
             staging.record(self._target, self._run)
             self._is_recorded = True
         if entries := [self._waiting.popleft() for _ in range(len(self._waiting))]:
-            self._sync({file for entry in entries for file, _, _ in entry.parts})
+            self._sync(entries)
             path = f"{staging.folder_of(self._run)}/{_BATCH}{os.urandom(8).hex()}"
             self._target.store.put(self._target.url_of(path), msgspec.json.encode(entries))
             self.batches.append(path)
 
-    def _sync(self, files: Iterable[int]) -> None:
+    def _sync(self, entries: Iterable[Entry]) -> None:
         try:
-            for file in files:
+            for file in {file for entry in entries for file, _, _ in entry.parts}:
                 self._uploads[file].sync()
         except ReshardError as error:
             self._failure = error
