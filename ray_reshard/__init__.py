@@ -9,10 +9,10 @@ if TYPE_CHECKING:
     from ray_reshard.api.converter import Converter
     from ray_reshard.api.diff import Diff, diff
     from ray_reshard.api.inspect import Inspection, inspect
-    from ray_reshard.api.layouts import layouts
+    from ray_reshard.api.layouts import Layouts, layouts
     from ray_reshard.api.load import load
     from ray_reshard.api.plan import Plan, plan
-    from ray_reshard.api.verify import verify
+    from ray_reshard.api.verify import Verification, verify
     from ray_reshard.core.errors import ReshardError
     from ray_reshard.jobs.run import run
 
@@ -21,9 +21,11 @@ __all__ = [
     "Converter",
     "Diff",
     "Inspection",
+    "Layouts",
     "Plan",
     "Report",
     "ReshardError",
+    "Verification",
     "clean",
     "convert",
     "diff",
@@ -39,9 +41,11 @@ _MODULES = {
     "Converter": "api.converter",
     "Diff": "api.diff",
     "Inspection": "api.inspect",
+    "Layouts": "api.layouts",
     "Plan": "api.plan",
     "Report": "api.convert",
     "ReshardError": "core.errors",
+    "Verification": "api.verify",
     "run": "jobs.run",
 }
 

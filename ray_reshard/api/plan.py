@@ -102,7 +102,7 @@ def plan(
         "read_requests": reads.requests,
         "write_requests": writes.requests,
         "buffer_bytes": pace.concurrency * pace.buffers.total,
-        "peak_memory_bytes": peak_memory(planner, pace, ray=on_ray),
+        "peak_memory_bytes": peak_memory(conversion.source, planner, pace, ray=on_ray),
     }
     if html is not None:
         _write_page(html, conversion, totals)

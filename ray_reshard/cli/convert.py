@@ -7,8 +7,8 @@ import click
 from ray_reshard.api.convert import convert
 from ray_reshard.cli import options
 from ray_reshard.cli.interrupts import resumable
-from ray_reshard.cli.output import counted, echo, echo_json
-from ray_reshard.core.sizes import format_size
+from ray_reshard.cli.output import echo, echo_json
+from ray_reshard.core.sizes import counted, format_size
 
 _EXAMPLES = """\b
 Examples:

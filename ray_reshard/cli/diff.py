@@ -6,8 +6,8 @@ import click
 
 from ray_reshard.api.diff import diff
 from ray_reshard.cli import options
-from ray_reshard.cli.output import counted, echo, echo_json
-from ray_reshard.core.sizes import format_size
+from ray_reshard.cli.output import echo, echo_json
+from ray_reshard.core.sizes import counted, format_size
 
 
 @click.command(epilog="\b\nExample:\n  ray-reshard diff llama-70b s3://serve/tp8 --atol 1e-3")

@@ -8,9 +8,9 @@ import click
 
 from ray_reshard.api.inspect import inspect
 from ray_reshard.cli import options
-from ray_reshard.cli.output import counted, echo, echo_json, echo_table
+from ray_reshard.cli.output import echo, echo_json, echo_table
 from ray_reshard.core.mesh import Mesh
-from ray_reshard.core.sizes import format_size
+from ray_reshard.core.sizes import counted, format_size
 from ray_reshard.formats.native.values import to_json
 
 

@@ -8,9 +8,8 @@ import click
 from ray_reshard.api.layouts import Layouts, layouts
 from ray_reshard.cli import options
 from ray_reshard.cli.output import echo, echo_json, echo_table
-from ray_reshard.core.sizes import format_size
+from ray_reshard.core.sizes import counted, format_size
 from ray_reshard.report.normalisations import Normalisation
-from ray_reshard.report.wording import counted
 
 _EXAMPLES = """\b
 Examples:

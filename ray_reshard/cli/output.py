@@ -27,10 +27,6 @@ def echo_table(rows: Sequence[Sequence[str]]) -> None:
     echo("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 class MessageHandler(logging.Handler):
     """Shows each warning once, even if the run had to plan twice."""
 

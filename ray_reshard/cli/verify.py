@@ -6,8 +6,8 @@ import click
 
 from ray_reshard.api.verify import verify
 from ray_reshard.cli import options
-from ray_reshard.cli.output import counted, echo, echo_json
-from ray_reshard.core.sizes import format_size
+from ray_reshard.cli.output import echo, echo_json
+from ray_reshard.core.sizes import counted, format_size
 from ray_reshard.runtime.verify import Damage
 
 _MOST_LINES = 50

@@ -1,4 +1,4 @@
-"""Byte counts as people type and read them."""
+"""Sizes and counts as people type and read them."""
 
 import re
 from decimal import Decimal
@@ -28,6 +28,10 @@ def format_size(count: float) -> str:
             return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
         count /= 1024
     return f"{count:.1f} TiB"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def parse_rate(rate: int | str, option: str) -> int:

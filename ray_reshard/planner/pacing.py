@@ -13,7 +13,9 @@ from ray_reshard.planner.tasks import Pace, Planner, Task
 _GOOD_REQUEST = 4.5 * MIB
 _FIRST_STEP = 16 * MIB
 _SAMPLES = 6
-_MANY_TASKS = 4096
+# Enough tasks to keep a cluster, or one process, evenly busy. More would only cost planning.
+_CLUSTER_TASKS = 4096
+_PROCESS_TASKS = 512
 
 
 def traffic_of(tasks: Iterable[Task]) -> Traffic:
@@ -46,7 +48,8 @@ def choose_pace(
         least = largest_part if remote_target else 0
         buffers = replace(buffers, step=max(least, min(buffers.step, step or total, 2 * GIB), 4096))
         small = buffers.step if buffers.remote else min(128 * MIB, total // 8 + 1)
-        task_bytes = max(small, min(total // _MANY_TASKS, 2 * GIB))
+        many = _CLUSTER_TASKS if cores == 1 else _PROCESS_TASKS
+        task_bytes = max(small, min(total // many, 2 * GIB))
         concurrency = max(1, min(tasks, memory // buffers.total))
         return Pace(buffers, task_bytes, concurrency, whole_files)
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.sizes import KIB, MIB
 from ray_reshard.planner.steps import Traffic
 from ray_reshard.planner.tasks import Pace, Planner
@@ -10,7 +11,9 @@ from ray_reshard.planner.tasks import Pace, Planner
 # Python with numpy and pyarrow; and the clients of a remote store or of Ray, each.
 _LIBRARIES = 128 * MIB
 _CLIENT = 96 * MIB
-_PER_PIECE = 1 * KIB
+_PER_PIECE = 128
+# Outside the native format, each stored piece is first a handful of Python objects.
+_PER_PARSED_PIECE = 3 * KIB
 _PER_SEGMENT = 1 * KIB
 
 _REQUEST_SECONDS = 0.03
@@ -19,11 +22,15 @@ _START_SECONDS = 1.0
 _CORES_PER_NODE = 16
 
 
-def peak_memory(planner: Planner, pace: Pace, *, ray: bool) -> int:
+def peak_memory(source: Checkpoint, planner: Planner, pace: Pace, *, ray: bool) -> int:
     """Return a bound on the resident memory of any one process."""
     segments = planner.segments
-    pieces = sum(len(tensor.pieces) for tensor in segments.tensors)
-    metadata = pieces * _PER_PIECE + len(segments.items) * _PER_SEGMENT
+    per_piece = _PER_PIECE if source.format == "ranks" else _PER_PARSED_PIECE
+    metadata = (
+        sum(len(tensor.pieces) for tensor in source.tensors.values()) * per_piece
+        + sum(len(tensor.pieces) for tensor in segments.tensors) * _PER_PIECE
+        + len(segments.items) * _PER_SEGMENT
+    )
     libraries = _LIBRARIES + _CLIENT * (pace.buffers.remote + ray)
     return libraries + metadata + pace.concurrency * pace.buffers.total
 

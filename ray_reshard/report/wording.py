@@ -5,17 +5,13 @@ from collections.abc import Collection, Iterable
 from itertools import groupby
 
 from ray_reshard.core.placement import Placement
-from ray_reshard.core.sizes import format_size
+from ray_reshard.core.sizes import counted, format_size
 from ray_reshard.layout.redistribution.cut import Cut
 from ray_reshard.layout.redistribution.steps import Step, Steps, total_bytes
 
 _MOST_RUNS = 4
 _MOST_GROUPS = 3
 _NUMBER = re.compile(r"(?<![^._/])([0-9]{1,9})(?![^._/])")
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def printable(name: str) -> str:

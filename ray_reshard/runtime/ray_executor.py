@@ -2,10 +2,11 @@
 
 import logging
 import os
+import secrets
 import tempfile
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
@@ -41,9 +42,9 @@ class RayExecutor:
     cores = 1
     resubmitted = 0
 
-    def __init__(self, runtime_env: dict[str, Any]) -> None:
+    def __init__(self) -> None:
         # Ray's own retries never end for a worker that is killed for memory.
-        self._perform: Any = ray.remote(max_retries=0, runtime_env=runtime_env)(_perform)
+        self._perform: Any = ray.remote(max_retries=0)(_perform)
         self._slots, self._counted_at = 0, -_POLL_SECONDS
 
     def run(self, jobs: Iterable[Job[R]], concurrency: int) -> Iterator[R]:
@@ -96,46 +97,42 @@ def _give_up_after(attempt: int, error: RayError) -> None:
 @contextmanager
 def connect(address: str) -> Iterator[RayExecutor]:
     """Join a cluster, or start one for `local`. A connection that the caller made is kept."""
-    if ray.is_initialized():
-        yield RayExecutor(_shipping_this_package())
-        return
     with ExitStack() as stack:
-        stack.callback(ray.shutdown)
-        if address == "local":
-            _start_on_loopback(stack)
-            yield RayExecutor({})
-        else:
-            _join(address)
-            yield RayExecutor(_shipping_this_package())
+        if not ray.is_initialized():
+            home = stack.enter_context(tempfile.TemporaryDirectory(prefix="ray-reshard-"))
+            stack.callback(ray.shutdown)
+            if address == "local":
+                _start_on_loopback(Path(home))
+            else:
+                _join(address)
+        yield RayExecutor()
 
 
 def _join(address: str) -> None:
+    # The package is uploaded, so that workers need only its dependencies.
+    shipped = {"py_modules": [ray_reshard], "excludes": ["__pycache__"]}
     try:
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+        ray.init(address, runtime_env=shipped, logging_level=logging.ERROR, log_to_driver=False)
     except (OSError, ValueError, RuntimeError, RayError) as error:
+        cause = str(error).partition("\n")[0]
         raise ReshardError(
-            f"Cannot join a Ray cluster at {address!r}: {str(error).splitlines()[0]} "
+            f"Cannot join a Ray cluster at {address!r}: {cause} "
             "Start one with 'ray start --head', or use --ray local."
         ) from None
 
 
-def _shipping_this_package() -> dict[str, Any]:
-    """Upload the package, so that workers need only its dependencies."""
-    from ray._private.runtime_env.py_modules import upload_py_modules_if_needed
-
-    with tempfile.TemporaryDirectory() as scratch:
-        wanted = {"py_modules": [ray_reshard], "excludes": ["__pycache__"]}
-        shipped = upload_py_modules_if_needed(wanted, include_gitignore=False, scratch_dir=scratch)
-    return {"py_modules": shipped["py_modules"]}
-
-
-def _start_on_loopback(stack: ExitStack) -> None:
-    # Without this file in HOME, the dashboard process probes for a cloud's metadata service.
-    home = stack.enter_context(tempfile.TemporaryDirectory(prefix="ray-reshard-"))
-    Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-    real_home = str(Path.home())
+def _start_on_loopback(home: Path) -> None:
+    """Ray's dashboard process probes for a cloud's metadata service unless HOME has a bootstrap
+    file. So the cluster gets a HOME with one, and with links to everything in the real one.
+    """
+    with suppress(OSError):
+        for entry in Path.home().iterdir():
+            if entry.name != ".ray":
+                (home / entry.name).symlink_to(entry)
+    if not os.path.lexists(bootstrap := home / "ray_bootstrap_config.yaml"):
+        bootstrap.write_text("{}")
     quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    with _environment({**quiet, "HOME": home}):
+    with _environment({**quiet, **_token_setting(), "HOME": str(home)}):
         ray.init(
             "local",
             _node_ip_address="127.0.0.1",
@@ -143,8 +140,19 @@ def _start_on_loopback(stack: ExitStack) -> None:
             object_store_memory=256 << 20,
             logging_level=logging.ERROR,
             log_to_driver=False,
-            runtime_env={"env_vars": {"HOME": real_home}},
         )
+
+
+def _token_setting() -> dict[str, str]:
+    """Name the token file that Ray would use, or make, under the real HOME."""
+    if "RAY_AUTH_TOKEN" in os.environ or "RAY_AUTH_TOKEN_PATH" in os.environ:
+        return {}
+    token = Path.home() / ".ray" / "auth_token"
+    with suppress(OSError):
+        token.parent.mkdir(mode=0o700, exist_ok=True)
+        token.touch(mode=0o600, exist_ok=False)
+        token.write_text(secrets.token_hex(32))
+    return {"RAY_AUTH_TOKEN_PATH": str(token)} if token.exists() else {}
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,6 +16,8 @@ from ray_reshard.storage.s3_client import (
     settings_to_inherit,
 )
 from ray_reshard.storage.store import Listing, Store, StoredFile
+
+_CHUNK = 256 << 10
 
 
 class S3Store(Store):
@@ -104,11 +106,10 @@ class _Reader:
             "get_object", url, Range=wanted, IfMatch=self.file.version
         )
         filled = 0
-        async with answer["Body"]:
-            if answer["ContentLength"] == len(buffer):
-                async for chunk, _ in answer["Body"].content.iter_chunks():
-                    buffer[filled : filled + len(chunk)] = chunk
-                    filled += len(chunk)
+        with closing(answer["Body"]) as body:
+            while answer["ContentLength"] == len(buffer) and (chunk := await body.read(_CHUNK)):
+                buffer[filled : filled + len(chunk)] = chunk
+                filled += len(chunk)
         if filled != len(buffer):
             raise TransientStorageError(f"S3 sent {filled:,} of {len(buffer):,} bytes of {url}.")
 

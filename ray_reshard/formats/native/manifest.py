@@ -6,7 +6,11 @@ import msgspec
 
 from ray_reshard.core import limits
 from ray_reshard.core.dtypes import BY_NAME
-from ray_reshard.core.errors import DamagedCheckpointError, UnsupportedError
+from ray_reshard.core.errors import (
+    DamagedCheckpointError,
+    IncompleteCheckpointError,
+    UnsupportedError,
+)
 from ray_reshard.core.mesh import Mesh
 from ray_reshard.core.placement import Placement, Section, Uneven
 from ray_reshard.core.tensor import Fusion
@@ -130,7 +134,8 @@ def decode(file: StoredFile) -> tuple[Manifest, list[Placement]]:
             if not _is_sound(record, manifest):
                 raise ValueError(f"the entry of tensor {name!r} is inconsistent")
     except (msgspec.DecodeError, ValueError, TypeError, IndexError, RecursionError) as error:
-        raise DamagedCheckpointError(
+        cut_short = type(error) is msgspec.DecodeError
+        raise (IncompleteCheckpointError if cut_short else DamagedCheckpointError)(
             f"{file.url} is not a sound manifest: {error}. Copy the file again."
         ) from None
     return manifest, placements
