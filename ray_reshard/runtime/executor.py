@@ -68,7 +68,7 @@ def open_executor(ray: str | None) -> Iterator[Executor]:
     if ray is None:
         yield ThreadExecutor()
     else:
-        from ray_reshard.runtime.ray_executor import connect
+        from ray_reshard.runtime.ray_cluster import connect
 
         with connect(ray) as executor:
             yield executor

@@ -1,25 +1,20 @@
-"""Jobs as Ray tasks. This is the only module that imports Ray."""
+"""Jobs as Ray tasks."""
 
 import logging
-import os
-import secrets
-import tempfile
+import statistics
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from itertools import islice
-from pathlib import Path
-from typing import Any, TypeVar
-
-import ray_reshard
-from ray_reshard.core.errors import ReshardError
-from ray_reshard.runtime.executor import Job
-
-# Under `uv run`, Ray would upload the working folder. It reads this when it is imported.
-os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
+from typing import Any, Generic, TypeVar
 
 import ray
 from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from ray_reshard.core.errors import ReshardError
+from ray_reshard.runtime.executor import Job
 
 log = logging.getLogger(__name__)
 
@@ -28,142 +23,135 @@ R = TypeVar("R")
 _ATTEMPTS = 4
 # Jobs beyond the cluster's cores wait in Ray's queue, where the autoscaler sees them.
 _QUEUED = 16
-_POLL_SECONDS = 1.0
+_POLL_SECONDS = 0.25
+# At the end of a run, a job this many times slower than usual is raced by a second copy.
+_LATE = 1.5
+_LEAST_LATE_SECONDS = 1.0
 
 
-def _perform(job: Job[R]) -> R | ReshardError:
+@dataclass(frozen=True, slots=True)
+class _Done(Generic[R]):
+    result: R | ReshardError
+    node: str
+    seconds: float
+
+
+def _perform(job: Job[R]) -> _Done[R]:
+    started, node = time.monotonic(), ray.get_runtime_context().get_node_id()
     try:
-        return job()
+        return _Done(job(), node, time.monotonic() - started)
     except ReshardError as error:
-        return error
+        return _Done(error, node, 0.0)
+
+
+# Ray's own retries never end for a worker that is killed for memory, so the driver resubmits.
+_remote: Any = ray.remote(max_retries=0)(_perform)
 
 
 class RayExecutor:
     cores = 1
     resubmitted = 0
 
-    def __init__(self) -> None:
-        # Ray's own retries never end for a worker that is killed for memory.
-        self._perform: Any = ray.remote(max_retries=0)(_perform)
-        self._slots, self._counted_at = 0, -_POLL_SECONDS
-
     def run(self, jobs: Iterable[Job[R]], concurrency: int) -> Iterator[R]:
-        waiting = iter(jobs)
-        pending: dict[ray.ObjectRef[Any], tuple[Job[R], int]] = {}
+        run = _Run[R]()
         try:
-            while True:
-                for job in islice(waiting, max(0, self._room() - len(pending))):
-                    pending[self._submit(job)] = (job, 1)
-                if not pending:
-                    return
-                for ready in ray.wait(list(pending), timeout=_POLL_SECONDS)[0]:
-                    job, attempt = pending.pop(ready)
-                    try:
-                        result = ray.get(ready)
-                    except RayTaskError:
-                        raise
-                    except RayError as error:
-                        _give_up_after(attempt, error)
-                        self.resubmitted += 1
-                        pending[self._submit(job)] = (job, attempt + 1)
-                        continue
-                    if isinstance(result, ReshardError):
-                        raise result
-                    yield result
+            yield from run.results(iter(jobs))
         finally:
-            for unfinished in pending:
+            self.resubmitted += run.resubmitted
+            for unfinished in run.pending:
                 ray.cancel(unfinished, force=True)
 
-    def _submit(self, job: Job[R]) -> "ray.ObjectRef[Any]":
-        reference: ray.ObjectRef[Any] = self._perform.options(memory=job.memory).remote(job)
-        return reference
 
-    def _room(self) -> int:
-        if time.monotonic() >= self._counted_at + _POLL_SECONDS:
+@dataclass(slots=True)
+class _Attempts(Generic[R]):
+    job: Job[R]
+    running: list[Any] = field(default_factory=list)
+    losses: int = 0
+    since: float = 0.0
+
+
+class _Run(Generic[R]):
+    def __init__(self) -> None:
+        self.pending: dict[Any, _Attempts[R]] = {}
+        self.resubmitted = self._submitted = self._slots = 0
+        self._slots_counted_at = self._queue_emptied_at = float("-inf")
+        self._recent: deque[tuple[float, str]] = deque(maxlen=256)
+
+    def results(self, jobs: Iterator[Job[R]]) -> Iterator[R]:
+        while True:
+            self._count_slots()
+            for job in islice(jobs, max(0, 2 * self._slots + _QUEUED - len(self.pending))):
+                # The first jobs are spread over the nodes. Later ones go wherever one has ended.
+                self._submit(
+                    _Attempts(job), "SPREAD" if self._submitted < self._slots else "DEFAULT"
+                )
+            if not self.pending:
+                return
+            self._race_late_jobs()
+            waiting = list(self.pending)
+            ray.wait(waiting, timeout=_POLL_SECONDS)
+            for ready in ray.wait(waiting, num_returns=len(waiting), timeout=0)[0]:
+                if ready in self.pending:
+                    yield from self._collect(ready)
+
+    def _count_slots(self) -> None:
+        if time.monotonic() > self._slots_counted_at + 1:
             self._slots = int(ray.cluster_resources().get("CPU", 0))
-            self._counted_at = time.monotonic()
-        return 2 * self._slots + _QUEUED
+            self._slots_counted_at = time.monotonic()
 
+    def _submit(self, attempts: _Attempts[R], strategy: object) -> None:
+        options = _remote.options(memory=attempts.job.memory, scheduling_strategy=strategy)
+        reference = options.remote(attempts.job)
+        attempts.running.append(reference)
+        attempts.since = time.monotonic()
+        self.pending[reference] = attempts
+        self._submitted += 1
 
-def _give_up_after(attempt: int, error: RayError) -> None:
-    if attempt >= _ATTEMPTS:
-        raise ReshardError(
-            f"A task was lost {attempt} times, the last with {type(error).__name__}. If workers "
-            "run out of memory, lower --memory or use larger nodes. Run again to resume."
-        ) from None
-    log.info("Running a task again after %s.", type(error).__name__)
+    def _collect(self, ready: Any) -> Iterator[R]:
+        attempts = self.pending.pop(ready)
+        attempts.running.remove(ready)
+        try:
+            done: _Done[R] = ray.get(ready)
+        except RayTaskError:
+            raise
+        except RayError as error:
+            self._replace_lost(attempts, error)
+            return
+        if isinstance(done.result, ReshardError):
+            raise done.result
+        for rival in attempts.running:
+            del self.pending[rival]
+            ray.cancel(rival, force=True)
+        self._recent.append((done.seconds, done.node))
+        yield done.result
 
+    def _replace_lost(self, attempts: _Attempts[R], error: RayError) -> None:
+        attempts.losses += 1
+        if attempts.losses >= _ATTEMPTS:
+            raise ReshardError(
+                f"A task was lost {attempts.losses} times, the last with {type(error).__name__}. "
+                "If workers run out of memory, lower --memory or use larger nodes. "
+                "Run the same command again to resume."
+            ) from None
+        if not attempts.running:
+            log.info("Running a task again after %s.", type(error).__name__)
+            self.resubmitted += 1
+            self._submit(attempts, "DEFAULT")
 
-@contextmanager
-def connect(address: str) -> Iterator[RayExecutor]:
-    """Join a cluster, or start one for `local`. A connection that the caller made is kept."""
-    with ExitStack() as stack:
-        if not ray.is_initialized():
-            home = stack.enter_context(tempfile.TemporaryDirectory(prefix="ray-reshard-"))
-            stack.callback(ray.shutdown)
-            if address == "local":
-                _start_on_loopback(Path(home))
-            else:
-                _join(address)
-        yield RayExecutor()
-
-
-def _join(address: str) -> None:
-    # The package is uploaded, so that workers need only its dependencies.
-    shipped = {"py_modules": [ray_reshard], "excludes": ["__pycache__"]}
-    try:
-        ray.init(address, runtime_env=shipped, logging_level=logging.ERROR, log_to_driver=False)
-    except (OSError, ValueError, RuntimeError, RayError) as error:
-        cause = str(error).partition("\n")[0]
-        raise ReshardError(
-            f"Cannot join a Ray cluster at {address!r}: {cause} "
-            "Start one with 'ray start --head', or use --ray local."
-        ) from None
-
-
-def _start_on_loopback(home: Path) -> None:
-    """Ray's dashboard process probes for a cloud's metadata service unless HOME has a bootstrap
-    file. So the cluster gets a HOME with one, and with links to everything in the real one.
-    """
-    with suppress(OSError):
-        for entry in Path.home().iterdir():
-            if entry.name != ".ray":
-                (home / entry.name).symlink_to(entry)
-    if not os.path.lexists(bootstrap := home / "ray_bootstrap_config.yaml"):
-        bootstrap.write_text("{}")
-    quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    with _environment({**quiet, **_token_setting(), "HOME": str(home)}):
-        ray.init(
-            "local",
-            _node_ip_address="127.0.0.1",
-            include_dashboard=False,
-            object_store_memory=256 << 20,
-            logging_level=logging.ERROR,
-            log_to_driver=False,
-        )
-
-
-def _token_setting() -> dict[str, str]:
-    """Name the token file that Ray would use, or make, under the real HOME."""
-    if "RAY_AUTH_TOKEN" in os.environ or "RAY_AUTH_TOKEN_PATH" in os.environ:
-        return {}
-    token = Path.home() / ".ray" / "auth_token"
-    with suppress(OSError):
-        token.parent.mkdir(mode=0o700, exist_ok=True)
-        token.touch(mode=0o600, exist_ok=False)
-        token.write_text(secrets.token_hex(32))
-    return {"RAY_AUTH_TOKEN_PATH": str(token)} if token.exists() else {}
-
-
-@contextmanager
-def _environment(variables: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in variables}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
+    def _race_late_jobs(self) -> None:
+        """With cores to spare, repeat what a slow node holds on the nodes that were quickest."""
+        now, spare = time.monotonic(), self._slots - len(self.pending)
+        if spare < 0:
+            self._queue_emptied_at = now
+        if spare <= 0 or not self._recent:
+            return
+        usual = statistics.median(seconds for seconds, _ in self._recent)
+        deadline = now - max(_LATE * usual, _LEAST_LATE_SECONDS)
+        late = [
+            attempts
+            for attempts in self.pending.values()
+            if len(attempts.running) == 1 and max(attempts.since, self._queue_emptied_at) < deadline
+        ]
+        quick = list(dict.fromkeys(node for seconds, node in self._recent if seconds <= usual))
+        for turn, attempts in enumerate(late[:spare], self._submitted):
+            self._submit(attempts, NodeAffinitySchedulingStrategy(quick[turn % len(quick)], True))

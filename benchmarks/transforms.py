@@ -1,0 +1,58 @@
+"""What fusing, casting and transposing add to a reshard."""
+
+import sys
+
+import yaml
+
+from benchmarks.harness import (
+    MEMORY_BACKED,
+    MIB,
+    RESHARD,
+    measure,
+    print_table,
+    race,
+    remove,
+    scratch,
+)
+from benchmarks.models import write_llama
+
+_TRANSPOSED = {
+    "mesh": {"tp": 2},
+    "transforms": [{"op": "transpose", "match": "*_proj.weight"}],
+    "rules": [
+        {"match": "*norm.weight"},
+        {"match": "*.o_proj.weight", "shard": ["tp", None]},
+        {"match": "*.down_proj.weight", "shard": ["tp", None]},
+        {"match": "*_proj.weight", "shard": [None, "tp"]},
+        {"match": "*", "shard": ["tp", None]},
+    ],
+}
+
+
+def main(gib=4.0):
+    with scratch(MEMORY_BACKED) as folder:
+        source, out, layout = folder / "tp4", folder / "out", folder / "transposed.yaml"
+        measure([*RESHARD, "convert", write_llama(folder / "whole", gib), source, "--tp", 4])
+        remove(folder / "whole")
+        layout.write_text(yaml.safe_dump(_TRANSPOSED))
+        options = {
+            "none": ("--tp", 2),
+            "`--fuse`": ("--tp", 2, "--fuse"),
+            "`--dtype fp16`": ("--tp", 2, "--dtype", "fp16"),
+            "`--dtype fp32`, twice the bytes": ("--tp", 2, "--dtype", "fp32"),
+            "every projection transposed": ("--layout", layout),
+        }
+        commands = {
+            case: [*RESHARD, "convert", source, out, *each] for case, each in options.items()
+        }
+        runs = race(commands, before=lambda: remove(out), rounds=3)
+    plain = runs["none"].seconds
+    rows = [
+        [case, f"{run.seconds:.2f} s", f"{run.seconds / plain:.2f}x", f"{run.peak / MIB:.0f} MiB"]
+        for case, run in runs.items()
+    ]
+    print_table("Transforms during TP 4 to 2", ["transform", "time", "ratio", "peak memory"], rows)
+
+
+if __name__ == "__main__":
+    main(*map(float, sys.argv[1:]))
