@@ -55,7 +55,7 @@ def dequantize(checkpoint: Checkpoint, dtype: DType) -> Checkpoint:
 
 
 def _stated_blocks(checkpoint: Checkpoint) -> tuple[Shape, ...]:
-    blocks = []
+    blocks: list[Shape] = []
     for config in _parts(checkpoint.config or {}):
         match config.get(_KEY):
             case {"quant_method": method} if method not in _METHODS:

@@ -29,7 +29,7 @@ FAMILIES = {
     "qwen3": QWEN | {"tie_word_embeddings": True},
     "qwen3_moe": QWEN
     | {"num_experts": peer.EXPERTS, "moe_intermediate_size": peer.FFN}
-    | {"num_experts_per_tok": 2, "norm_topk_prob": True},
+    | {"num_experts_per_tok": peer.EXPERTS, "norm_topk_prob": True},
 }
 
 each_family = pytest.mark.parametrize("family", FAMILIES)

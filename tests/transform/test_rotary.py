@@ -66,7 +66,7 @@ def test_block_scales_stay_only_if_blocks_are_whole_heads(bench):
     source = bench.source({"q.weight": weight} | scales)
     result = bench.whole(source, transforms=[step(64, "halves")])
     assert_same_bits(result, {"q.weight": as_halves(weight, 64)} | scales)
-    with pytest.raises(LayoutError, match="out of the blocks.*--dequantize"):
+    with pytest.raises(LayoutError, match=r"out of the blocks.*--dequantize"):
         bench.convert(source, transforms=[step(96, "halves")])
 
 
@@ -75,7 +75,7 @@ def test_block_scales_stay_only_if_blocks_are_whole_heads(bench):
 )
 def test_rows_that_are_not_heads_are_refused(bench, shape, head_size):
     source = bench.source({"q.weight": random_bits(shape)})
-    with pytest.raises(LayoutError, match="'q.weight'.*whole heads"):
+    with pytest.raises(LayoutError, match=r"'q.weight'.*whole heads"):
         bench.convert(source, transforms=[step(head_size, "pairs")])
 
 

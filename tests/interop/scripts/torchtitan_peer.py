@@ -16,6 +16,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed import pipelining
 from torch.distributed.checkpoint import state_dict as states
 
+# Every token goes to all experts, so that no rounding can tip the choice between two.
 WIDTH, HEADS, KV_HEADS, HEAD, FFN, EXPERTS, LAYERS = 256, 16, 4, 16, 768, 4, 2
 TOKENS = torch.arange(3, 2048, 97)[None]
 
@@ -51,7 +52,7 @@ def build_from_arguments(family):
     from torchtitan.models import qwen3
 
     arguments = qwen3.qwen3_args["debugmodel_moe" if family == "qwen3_moe" else "debugmodel"]
-    experts = replace(arguments.moe_args, num_experts=EXPERTS, top_k=2, use_grouped_mm=False)
+    experts = replace(arguments.moe_args, num_experts=EXPERTS, top_k=EXPERTS, use_grouped_mm=False)
     sizes |= {"head_dim": HEAD, "hidden_dim": FFN, "moe_inter_dim": FFN, "moe_args": experts}
     return qwen3.Qwen3Model(replace(arguments, **sizes))
 
@@ -64,7 +65,7 @@ def build_from_config(family, release):
     builder = f"_build_{package}{experts}_layers"
     build_layers = getattr(flavours, builder)
     sizes = {"n_layers": LAYERS, "n_heads": HEADS, "n_kv_heads": KV_HEADS, "head_dim": HEAD}
-    sizes |= {"hidden_dim": FFN, "moe_hidden_dim": FFN, "num_experts": EXPERTS, "top_k": 2}
+    sizes |= {"hidden_dim": FFN, "moe_hidden_dim": FFN, "num_experts": EXPERTS, "top_k": EXPERTS}
 
     def smaller(**given):
         given |= {key: sizes[key] for key in sizes.keys() & {*given, "n_kv_heads"}}
