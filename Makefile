@@ -48,6 +48,7 @@ bench: .venv/.test .venv-interop/.ready .venv-mindspore/.ready tools
 .venv-interop/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv-interop
 	.venv-interop/bin/pip install --quiet --compile --editable '.[interop]'
+	tests/interop/scripts/install_torchtitan.sh
 	touch $@
 
 # MindSpore needs older releases of numpy and safetensors than everything else.

@@ -136,9 +136,26 @@ class _Multipart:
         """A part is durable once S3 has answered for it."""
 
     def complete(self, receipts: Sequence[str]) -> None:
-        receipts = receipts or [self.write(0, 0, memoryview(b""))]
-        parts = [{"PartNumber": part, "ETag": tag} for part, tag in enumerate(receipts, 1)]
+        tags = list(receipts) or [self.write(0, 0, memoryview(b""))]
+        try:
+            self._complete_with(tags)
+        except RefusedError as error:
+            # A task that ran twice sent the same bytes, but encryption gives them another ETag.
+            if error.code != "InvalidPart" or len(stored := self._stored_tags()) != len(tags):
+                raise
+            self._complete_with(stored)
+
+    def _complete_with(self, tags: Sequence[str]) -> None:
+        parts = [{"PartNumber": part, "ETag": tag} for part, tag in enumerate(tags, 1)]
         self._call("complete_multipart_upload", MultipartUpload={"Parts": parts})
+
+    def _stored_tags(self) -> list[str]:
+        tags: list[str] = []
+        page: dict[str, Any] = {"IsTruncated": True, "NextPartNumberMarker": 0}
+        while page["IsTruncated"]:
+            page = self._call("list_parts", PartNumberMarker=page["NextPartNumberMarker"])
+            tags += [part["ETag"] for part in page.get("Parts", ())]
+        return tags
 
     def abort(self) -> None:
         with suppress(RefusedError):

@@ -1,0 +1,32 @@
+"""Run the named benchmarks, or all, one at a time. Each prints Markdown tables."""
+
+import subprocess
+import sys
+import tempfile
+
+from benchmarks.harness import ROOT
+from tests.support.loopback import keep_on_loopback
+
+BENCHMARKS = [
+    "copy_speed",
+    "transforms",
+    "rotary",
+    "safety_cost",
+    "memory",
+    "torch_peers",
+    "paddle_mindspore_peers",
+    "planning",
+    "object_storage",
+    "ray_overhead",
+    "nodes",
+    "faults",
+]
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - set(BENCHMARKS):
+        sys.exit(f"No benchmark {', '.join(unknown)}. Choose from {', '.join(BENCHMARKS)}.")
+    with tempfile.TemporaryDirectory() as home:
+        keep_on_loopback(home)
+        for name in sys.argv[1:] or BENCHMARKS:
+            python = ROOT / ".venv-interop/bin/python" if name == "torch_peers" else sys.executable
+            subprocess.run([python, "-m", f"benchmarks.{name}"], cwd=ROOT, check=True)

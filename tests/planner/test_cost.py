@@ -1,0 +1,69 @@
+"""What plans read, hold and send, counted from sparse files."""
+
+import pickle
+
+import pytest
+
+import ray_reshard
+from benchmarks import memory
+from benchmarks.models import write_safetensors
+from ray_reshard.api.options import Options
+from ray_reshard.api.pipeline import lay_out
+from ray_reshard.planner.pacing import choose_pace
+from ray_reshard.planner.parts import part_size
+from ray_reshard.planner.tasks import Planner
+
+MIB = 1 << 20
+
+
+def columns_over(ranks):
+    return {"mesh": {"tp": ranks}, "rules": [{"match": "*", "shard": [None, "tp"]}]}
+
+
+def sparse(folder, count):
+    tensors = {f"w{number:04}": ("BF16", (4096, 8192)) for number in range(count)}
+    write_safetensors(folder / "model.safetensors", tensors, sparse=True)
+    return folder
+
+
+@pytest.mark.parametrize("size", [0, 1, 80_000 * MIB, 80_000 * MIB + 1, 3 << 40])
+def test_parts_are_whole_mib_and_few_enough_for_s3(size):
+    part = part_size(size)
+    assert part % MIB == 0
+    assert 5 * MIB <= part <= 5 << 30
+    assert part * 10_000 >= size
+
+
+def test_reading_again_shows_only_when_a_wave_does_not_fit(tmp_path):
+    source, layout = sparse(tmp_path, 16), columns_over(8)
+    roomy = ray_reshard.plan(source, "s3://bucket/out", layout=layout, memory="512MiB")
+    tight = ray_reshard.plan(source, "s3://bucket/out", layout=layout, memory="24MiB")
+    assert roomy.bytes_to_read < 1.001 * roomy.bytes_to_write
+    assert tight.bytes_to_read > 2 * tight.bytes_to_write
+    assert roomy.buffer_bytes <= 512 * MIB
+    assert tight.buffer_bytes <= 24 * MIB
+
+
+def test_a_tasks_payload_does_not_grow_with_the_checkpoint(tmp_path):
+    def first_payload(count):
+        conversion = lay_out(sparse(tmp_path / str(count), count), Options(layout=columns_over(4)))
+        planner = Planner(conversion.images, conversion.source.sources)
+        pace = choose_pace(planner, 256 * MIB, 1, remote_target=True)
+        tasks = planner.tasks(planner.divide(pace)[1:], pace.buffers)
+        return len(pickle.dumps(next(tasks)))
+
+    assert first_payload(1000) < 1.1 * first_payload(10)
+
+
+def test_the_estimate_shares_the_bytes_between_the_links(tmp_path):
+    source = sparse(tmp_path, 1000)
+    plan = ray_reshard.plan(source, layout=columns_over(4), nodes=4, bandwidth="800Mbit/s")
+    assert (plan.estimate.bandwidth, plan.estimate.bottleneck) == (100_000_000, "network")
+    assert plan.estimate.seconds == pytest.approx(2 * 1000 * 64 * MIB / 4e8, rel=0.01)
+
+
+def test_measured_memory_stays_within_the_projection(tmp_path):
+    peaks = dict(memory.cases(tmp_path, 8192, "8MiB", ["dcp", "mindspore"]))
+    assert len(peaks) == 7
+    for case, (projected, measured) in peaks.items():
+        assert measured <= projected < 160 * MIB, case
