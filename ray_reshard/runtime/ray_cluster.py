@@ -1,5 +1,6 @@
 """Joining a Ray cluster, or starting one on this machine."""
 
+import json
 import logging
 import os
 import secrets
@@ -35,16 +36,24 @@ def connect(address: str) -> Iterator[RayExecutor]:
 
 
 def _join(address: str) -> None:
-    # The package is uploaded, so that workers need only its dependencies.
-    shipped = {"py_modules": [ray_reshard], "excludes": ["__pycache__"]}
     try:
-        ray.init(address, runtime_env=shipped, logging_level=logging.ERROR, log_to_driver=False)
+        ray.init(address, runtime_env=_shipped(), logging_level=logging.ERROR, log_to_driver=False)
     except (OSError, ValueError, RuntimeError, RayError) as error:
         cause = str(error).partition("\n")[0]
         raise ReshardError(
             f"Cannot join a Ray cluster at {address!r}: {cause} "
             "Start one with 'ray start --head', or use --ray local."
         ) from None
+
+
+def _shipped() -> dict[str, list[str]]:
+    """Upload the package, so that workers need only its dependencies.
+
+    In a submitted job, Ray refuses a module object, and any field that the job has set.
+    """
+    job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}"))
+    wanted = {"py_modules": list(ray_reshard.__path__), "excludes": ["__pycache__"]}
+    return {key: value for key, value in wanted.items() if key not in job.get("runtime_env", {})}
 
 
 def _start_on_loopback(home: Path) -> None:

@@ -33,22 +33,26 @@ class Cluster:
     bucket: Bucket
 
     def scrape(self):
-        with urllib.request.urlopen(self.metrics_url) as answer:
+        request = urllib.request.Request(
+            self.metrics_url, None, {"Authorization": f"Bearer {TOKEN}"}
+        )
+        with urllib.request.urlopen(request) as answer:
             return answer.read().decode()
 
-    def submit(self):
+    def submit(self, *flags):
+        command = entry_commands()[0]
+        command[3:3] = flags
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        result = subprocess.run(entry_commands()[0], env=self.client, text=True, **pipes)
+        result = subprocess.run(command, env=self.client, text=True, **pipes)
         lines = [line for line in result.stdout.splitlines() if line.startswith('{"time"')]
         return result.returncode, result.stdout, log_lines("\n".join(lines))
 
 
 def wait_for(condition):
-    deadline = time.monotonic() + 120
+    deadline = time.monotonic() + 90
     while time.monotonic() < deadline:
-        with suppress(OSError):
-            if result := condition():
-                return result
+        if condition():
+            return
         time.sleep(0.5)
     raise TimeoutError
 
@@ -122,9 +126,12 @@ def test_the_entry_command_converts_and_prometheus_sees_it(cluster, tmp_path):
 def test_a_failed_conversion_fails_the_submission(cluster, tmp_path):
     save_steps(tmp_path, 3000)
     cluster.bucket.upload(tmp_path / "runs", "run")
-    status, output, lines = cluster.submit()
+    # Ray refuses a driver that sets a field of the runtime environment which its job has set.
+    status, output, lines = cluster.submit("--runtime-env-json", '{"excludes": ["*.log"]}')
     assert status == 1, output
-    assert {line["step"] for line in lines if line["event"] == "failed"} == {3000}
+    failures = [line for line in lines if line["event"] == "failed"]
+    assert {line["step"] for line in failures} == {3000}
+    assert all("config" in line["message"] for line in failures), output
 
 
 def test_a_watcher_on_ray_has_gauges_and_stops_cleanly(cluster, tmp_path):
