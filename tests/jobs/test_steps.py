@@ -12,6 +12,8 @@ from tests.support.tensors import assert_same_bits, load_whole, save_file
 
 # These write the files of `safetensors` and of `dcp`.
 SAME_FILES = ("hf", "torchtitan")
+# A whole save may lack these: --config and --source-layout then name them.
+KEPT_APART = ("config.json", "strategy.ckpt")
 
 
 def cut_short(file):
@@ -76,8 +78,7 @@ def test_a_save_in_progress_is_unfinished_in_every_format(tmp_path, to):
             else:
                 (step / name).write_bytes(data[:length])
             (outcome,) = run(job).outcomes
-            # The weights are whole without a side file.
-            if outcome.status != "unfinished" and (name, length) != ("config.json", None):
+            if outcome.status != "unfinished" and (length is not None or name not in KEPT_APART):
                 wrong[name, length] = outcome.reason or outcome.status
             shutil.rmtree(tmp_path / "out", ignore_errors=True)
         (step / name).write_bytes(data)

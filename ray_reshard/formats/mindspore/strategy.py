@@ -11,10 +11,21 @@ import msgspec
 from ray_reshard.core import limits
 from ray_reshard.core.arrays import Shape
 from ray_reshard.core.documents import parse_json
-from ray_reshard.core.errors import DamagedCheckpointError, UnsupportedError
+from ray_reshard.core.errors import (
+    DamagedCheckpointError,
+    IncompleteCheckpointError,
+    UnsupportedError,
+)
 from ray_reshard.core.sources import MemorySource
 from ray_reshard.formats.mindspore.cuts import Cut
-from ray_reshard.formats.mindspore.protobuf import Message, Wire, WireError, nested, numbers
+from ray_reshard.formats.mindspore.protobuf import (
+    Message,
+    TruncatedError,
+    Wire,
+    WireError,
+    nested,
+    numbers,
+)
 
 # A field of our own, which MindSpore skips. It tells cut tensors from gathered ones.
 _GLOBAL_SHAPE = 1000
@@ -60,7 +71,7 @@ def is_strategy(name: str, data: bytes) -> bool:
 def decode(data: bytes, url: str) -> Stages:
     stage, layouts = (_from_json if url.lower().endswith(".json") else _from_protobuf)(data, url)
     if not layouts:
-        raise _damaged(url, "it lists no parameter, so it may be truncated")
+        raise _damaged(url, "it lists no parameter, so it may be truncated", short=True)
     stages: defaultdict[int, dict[str, Parameter]] = defaultdict(dict)
     for name, layout in layouts.items():
         merged = re.fullmatch(r"([0-9]{1,9})-(.*)", name, re.DOTALL)
@@ -84,7 +95,7 @@ def _from_protobuf(data: bytes, url: str) -> tuple[int, dict[str, _Layout]]:
         stage = 0 if operator is None else operator.message(2).number(1)
         return stage, {item.text(1): _layout(item.message(2)) for item in file.messages(3)}
     except WireError as error:
-        raise _damaged(url, str(error)) from None
+        raise _damaged(url, str(error), short=isinstance(error, TruncatedError)) from None
 
 
 def _layout(message: Message) -> _Layout:
@@ -132,8 +143,8 @@ def _cut(layout: _Layout, name: str, url: str) -> Cut:
     return replace(cut, optimizer_parts=parts)
 
 
-def _damaged(url: str, cause: str) -> DamagedCheckpointError:
-    return DamagedCheckpointError(
+def _damaged(url: str, cause: str, *, short: bool = False) -> DamagedCheckpointError:
+    return (IncompleteCheckpointError if short else DamagedCheckpointError)(
         f"{url} is not a sound MindSpore strategy: {cause}. "
         "Copy the file again, or name the strategy that the training run saved."
     )

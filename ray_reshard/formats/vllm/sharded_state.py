@@ -11,7 +11,12 @@ from ray_reshard.core import remap
 from ray_reshard.core.checkpoint import Checkpoint, Comparison
 from ray_reshard.core.documents import check_document
 from ray_reshard.core.dtypes import BY_NAME
-from ray_reshard.core.errors import DamagedCheckpointError, UnsupportedError, some_names
+from ray_reshard.core.errors import (
+    DamagedCheckpointError,
+    IncompleteCheckpointError,
+    UnsupportedError,
+    some_names,
+)
 from ray_reshard.core.shard import FileImage
 from ray_reshard.core.sources import MemorySource
 from ray_reshard.core.tensor import Fusion, Tensor
@@ -145,7 +150,8 @@ def _as_configured(name: str, tensor: Tensor, sizes: _Sizes, url: str, ranks: in
         names = tuple(".".join([*outer, branch, leaf]) for branch in _BRANCHES[module])
         return replace(tensor, fusion=Fusion(0, names, sizes.sections(module)))
     if name in _VOCABULARY or module in _BRANCHES:
-        raise DamagedCheckpointError(
+        whole = sizes.vocab_size if name in _VOCABULARY else sum(sizes.sections(module))
+        raise (IncompleteCheckpointError if tensor.shape[0] < whole else DamagedCheckpointError)(
             f"Tensor {name!r} has shape {list(tensor.shape)} over the {ranks} ranks in {url}, "
             f"which contradicts the config. {_file_name(ranks, 0)} and any later ranks may be "
             "missing: fetch them, or give the right --config."
