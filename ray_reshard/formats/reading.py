@@ -59,6 +59,8 @@ def read_checkpoint(
         else:
             raise _no_checkpoint(folder)
     add_side_files(checkpoint, folder)
+    if "lora_adapter" in folder.folders:
+        checkpoint.skipped["lora_adapter/"] = "it is a LoRA adapter"
     return checkpoint, layout
 
 

@@ -25,17 +25,19 @@ def refuse_unmerged(checkpoint: Checkpoint) -> None:
     for name in _ADAPTER_FILES:
         if name in checkpoint.side_files or name in checkpoint.skipped:
             raise UnsupportedError(
-                f"{checkpoint.url} has {name} beside its weights, so these are probably the "
+                f"The weights of {checkpoint.url} come with {name}, so they are probably the "
                 f"untrained base of a LoRA adapter. Merge the two with peft, {_MERGE}, and convert "
                 f"MERGED. If the weights are merged already, move {name} out of the folder."
             )
 
 
 def _way(checkpoint: Checkpoint) -> str:
+    if "lora_adapter/" in checkpoint.skipped:
+        return f"With peft, that is {_MERGE}, where ADAPTER is its lora_adapter/ folder."
     if not any("base_layer." in name for name in checkpoint.tensors) and (
         "adapter_config.json" in checkpoint.side_files
     ):
-        return f"With peft, that is {_MERGE}, where ADAPTER is this folder. Then convert MERGED."
+        return f"With peft, that is {_MERGE}, where ADAPTER is this folder."
     return (
         "Convert with --to safetensors, which keeps every tensor, and load the result into the "
         "model as it was trained. With peft, that is `get_peft_model(base, lora_config)`, and "

@@ -1,6 +1,7 @@
 """Against numpy on whole tensors. tests/interop/test_dequantize.py compares with torch."""
 
 import json
+import pickle
 import tracemalloc
 from itertools import pairwise, product
 
@@ -98,7 +99,8 @@ def test_any_range_is_read_in_little_memory(shape, block):
     checkpoint = Checkpoint("test", "memory", config=config(block))
     checkpoint.tensors = {n: in_memory(checkpoint, a) for n, a in pair(weight, scales).items()}
     result, whole = dequantize(checkpoint, BY_NAME["bfloat16"]), expected(weight, scales, block)
-    reader = result.sources[result.tensors["w.weight"].pieces.source[0]].open()
+    source = result.sources[result.tensors["w.weight"].pieces.source[0]]
+    reader = pickle.loads(pickle.dumps(source)).open()
     buffer = bytearray(whole.nbytes)
     tracemalloc.start()
     reader.read_into(0, memoryview(buffer))

@@ -52,3 +52,10 @@ def test_other_targets_keep_adapters(bench):
 def test_low_rank_parts_of_an_architecture_are_no_adapters(bench):
     tensors = {"attn.w_lora.lora.0.weight": random_bits((2,)), "flora_A.bias": random_bits((2,))}
     assert_same_bits(bench.whole(bench.source(tensors), to="hf"), tensors)
+
+
+def test_a_checkpoint_of_verl_is_merged_from_the_adapter_that_it_saves_too(bench):
+    source = bench.source(ADAPTER | {f"{Q}.base_layer.weight": random_bits((32, 16))})
+    save_file(source / "lora_adapter/adapter_model.safetensors", ADAPTER)
+    with pytest.raises(UnsupportedError, match=r"lora_A.*ADAPTER is its lora_adapter/"):
+        bench.convert(source, to="hf")

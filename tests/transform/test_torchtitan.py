@@ -78,7 +78,7 @@ def test_what_torchtitan_cannot_load_is_refused(bench):
     tensors, config = llama()
     with pytest.raises(UsageError, match="no degree but --fsdp"):
         bench.convert(bench.source(tensors, config), to="torchtitan", tp=2)
-    bias = {"model.layers.0.self_attn.q_proj.bias": random_bits((32,))}
+    bias = {f"model.layers.{n}.self_attn.q_proj.bias": random_bits((32,)) for n in range(2)}
     with pytest.raises(UnsupportedError, match=r"no place for.*q_proj.bias"):
         bench.convert(bench.source(tensors | bias, config), to="torchtitan")
     fp8 = {"lm_head.weight": random_bits((100, 16), "float8_e4m3fn")}
