@@ -9,6 +9,7 @@ from pathlib import Path
 
 import msgspec
 
+from ray_reshard.core.errors import TargetError
 from ray_reshard.storage.holder import Holder, held_by
 from ray_reshard.storage.local import reporting
 
@@ -26,6 +27,8 @@ class FileLock:
     def __init__(self, target: str, path: str) -> None:
         self._target, self._path = target, Path(path)
         folder, *above = self._path.parents
+        if folder.is_symlink():  # What it leads to would be swept.
+            raise TargetError(f"{folder} is a symbolic link, and must be a folder. Remove it.")
         self._made = [folder, *(parent for parent in above if not os.path.exists(parent))]
         with reporting("write", target):
             # A run that is just ending removes the file, and perhaps its folders.

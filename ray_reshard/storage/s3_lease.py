@@ -104,7 +104,8 @@ class Lease:
     def renew(self) -> bool:
         with self._writing:
             if not (self.lost or self._ended.is_set()):
-                self.lost = not self._write(self._tag)
+                # MinIO lets If-Match pass where there is no object, as after a successor has ended.
+                self.lost = self._read() is None or not self._write(self._tag)
             return not self.lost
 
     def release(self) -> None:

@@ -1,0 +1,76 @@
+"""What checksums and the journal cost: the headline conversion, with and without them.
+
+The product has no switch for either, so the other runs take them out of the running program.
+All runs make their files durable before they rename them.
+
+    python -m benchmarks.safety_cost [--gib 4] [--rounds 9] [--disk FOLDER]
+"""
+
+import argparse
+import sys
+
+from benchmarks.harness import MEMORY_BACKED, print_table, race, remove, scratch
+from benchmarks.models import write_llama
+
+_START = """
+import functools, os
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+from ray_reshard.runtime import checksums, copying, journal, staging
+
+def replace(module, name, value):
+    getattr(module, name)
+    setattr(module, name, value)
+"""
+_NO_CHECKSUMS = """
+replace(copying, "CopyJob", functools.partial(copying.CopyJob, checksums=False))
+for name in ("pack", "encode", "import_meanwhile"):
+    replace(checksums, name, lambda *arguments: b"")
+"""
+_NO_JOURNAL = """
+replace(staging, "record", lambda *arguments: None)
+replace(journal.Journal, "flush", lambda self: None)
+"""
+_RUN = """
+from ray_reshard.__main__ import main
+main()
+"""
+VARIANTS = {
+    "as shipped": "",
+    "without checksums": _NO_CHECKSUMS,
+    "without the journal": _NO_JOURNAL,
+    "without both": _NO_CHECKSUMS + _NO_JOURNAL,
+}
+
+
+def rows_for(place, parent, gib, rounds):
+    with scratch(parent) as folder:
+        source, target = write_llama(folder / "source", gib), folder / "target"
+        arguments = ["convert", source, target, "--tp", 4]
+        commands = {
+            name: [sys.executable, "-c", _START + change + _RUN, *arguments]
+            for name, change in VARIANTS.items()
+        }
+        runs = race(commands, before=lambda: remove(target), rounds=rounds)
+    shipped = runs["as shipped"].seconds
+    return [
+        [place, name, f"{run.seconds:.2f}", f"{1 - run.seconds / shipped:.1%}"]
+        for name, run in runs.items()
+    ]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--gib", type=float, default=4)
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--disk", help="A folder on a disk. Default: the temporary one.")
+    arguments = parser.parse_args()
+    rows = [
+        *rows_for("memory", MEMORY_BACKED, arguments.gib, arguments.rounds),
+        *rows_for("disk", arguments.disk, arguments.gib, max(1, arguments.rounds // 3)),
+    ]
+    title = f"Checksums and the journal: {arguments.gib:g} GiB to --tp 4"
+    print_table(title, ["files in", "run", "median seconds", "share of the time saved"], rows)
+
+
+if __name__ == "__main__":
+    main()

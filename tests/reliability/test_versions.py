@@ -1,0 +1,108 @@
+"""Format versions, and limits on what is read."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ray_reshard
+from ray_reshard import ReshardError
+from ray_reshard.core import limits
+from tests.support.drivers import Driver, Trap
+from tests.support.llama import files_of
+from tests.support.outcomes import layout_file, refusal
+from tests.support.tensors import assert_same_bits, load_whole, save_file
+
+# Written by the first release. Never make it anew.
+VERSION_1 = Path(__file__).parents[1] / "data" / "version-1"
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_a_checkpoint_of_version_1_opens_and_verifies(out):
+    assert ray_reshard.verify(VERSION_1)
+    ray_reshard.convert(VERSION_1, out)
+    expected = {
+        "rows": np.arange(10, dtype=np.float32).reshape(5, 2),
+        "columns": np.arange(12, dtype=np.int16).reshape(3, 4),
+        "sections": np.arange(6, dtype=np.float16),
+        "step": np.array(7, dtype=np.int64),
+    }
+    assert_same_bits(load_whole(out), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "action"),
+    [("manifest.json", "inspect"), (".ray-reshard/receipt.json", "verify")],
+)
+def test_a_newer_version_is_refused(out, name, action):
+    shutil.copytree(VERSION_1, out)
+    edit(out / name, version=2, files="in a new form")
+    with pytest.raises(ReshardError, match=r"format version 2.*Upgrade"):
+        getattr(ray_reshard, action)(out)
+
+
+@pytest.mark.parametrize(
+    ("changes", "problem"),
+    [
+        ({"version": 2, "stage": 9}, r"format version 2.*Upgrade"),
+        ({"stage": "clearing", "old": ["../source/config.json", "gone"]}, "not inside"),
+        ({"id": "../../source"}, "not inside"),
+        ({"receipt": None}, "damaged"),
+    ],
+)
+def test_a_journal_that_cannot_be_trusted_is_left_alone(tmp_path, small, out, changes, problem):
+    Driver(small, out, Trap("receipt.json")).result()
+    edit(out / ".ray-reshard/run.json", **changes)
+    before = files_of(tmp_path)
+    with pytest.raises(ReshardError, match=problem):
+        ray_reshard.convert(small, out, overwrite=True)
+    with pytest.raises(ReshardError, match=problem):
+        ray_reshard.clean(out)
+    assert files_of(tmp_path) == before
+
+
+def test_a_header_past_the_limit(tmp_path):
+    path = tmp_path / "model.safetensors"
+    with path.open("wb") as file:
+        file.write((limits.MAX_HEADER_BYTES + 8).to_bytes(8, "little") + b"{")
+        file.truncate(2 * limits.MAX_HEADER_BYTES)
+    assert "100,000,000" in refusal(path, tmp_path)
+
+
+def test_too_many_ranks(tmp_path, small):
+    assert "131,072" in refusal(small, tmp_path, fsdp=limits.MAX_RANKS + 1)
+    layout = layout_file(tmp_path, {"a": 100_000, "b": 100_000}, {"match": "*"})
+    assert "131,072" in refusal(small, tmp_path, layout=layout)
+    shutil.copytree(VERSION_1, tmp_path / "claims")
+    edit(tmp_path / "claims/manifest.json", mesh={"tp": 1 << 40})
+    assert "131,072" in refusal(tmp_path / "claims", tmp_path)
+
+
+def test_too_many_tensors(tmp_path, small, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_TENSORS", 20)
+    assert "21 tensors, and the limit is 20" in refusal(small, tmp_path)
+
+
+def test_too_many_dimensions(tmp_path):
+    path = save_file(tmp_path / "w.safetensors", {"w": np.ones((1,) * 13, np.uint8)})
+    assert "the limit is 12" in refusal(path, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["manifest.json", "config.json", "layout.yaml"])
+def test_endless_nesting(tmp_path, name):
+    source = tmp_path / "source"
+    shutil.copytree(VERSION_1, source)
+    (source / name).write_text('{"values": ' + "[" * 100_000)
+    layout = source / name if name.endswith("yaml") else None
+    assert name in refusal(source, tmp_path, layout=layout)
+
+
+def test_the_docs_state_the_limits():
+    text = (Path(__file__).parents[2] / "docs/guarantees.md").read_text()
+    counts = ["HEADER_BYTES", "TENSORS", "PIECES", "RANKS", "FILES", "DIMENSIONS", "NESTING"]
+    assert all(f"| {getattr(limits, f'MAX_{name}'):,}" in text for name in counts)

@@ -1,0 +1,128 @@
+"""Conversions in processes of their own, which can be killed or held at any file operation."""
+
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+import psutil
+
+import ray_reshard
+
+_FILE_EVENTS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.truncate"}
+
+# Forks of one warm process start in milliseconds.
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(
+    [
+        "ray_reshard.api.convert",
+        "ray_reshard.formats.old_files",
+        "ray_reshard.storage.s3",
+        "pyarrow.parquet",
+    ]
+)
+
+
+@dataclass(frozen=True)
+class Trap:
+    """Acts before the `nth` operation on a path with `text` in it: kill, stop, or fill a disk."""
+
+    text: str
+    nth: int = 1
+    action: str = "kill"
+    disk: Path | None = None
+
+    def set(self):
+        seen, lock = count(1), threading.Lock()
+
+        def hook(event, arguments):
+            if event in _FILE_EVENTS and self.text in str(arguments[0]):
+                with lock:
+                    due = next(seen) == self.nth
+                if due and self.action == "fill":
+                    fill(self.disk)
+                elif due:
+                    os.kill(os.getpid(), getattr(signal, f"SIG{self.action.upper()}"))
+
+        sys.addaudithook(hook)
+
+
+def _convert(pipe, environment, trap, src, dst, options):
+    from ray_reshard.runtime import journal
+    from ray_reshard.storage import retries
+
+    os.environ.clear()
+    os.environ.update(environment)
+    # These runs are over in a moment, and should still write batches and meet faults.
+    journal.BATCH_SECONDS, retries._FIRST_WAIT = 0.02, 0.005
+    if trap:
+        trap.set()
+    try:
+        pipe.send(ray_reshard.convert(src, dst, **options))
+    except ray_reshard.ReshardError as error:
+        pipe.send(error)
+
+
+class Driver:
+    def __init__(self, src, dst, trap=None, **options):
+        self._pipe, theirs = _CONTEXT.Pipe(duplex=False)
+        arguments = (theirs, dict(os.environ), trap, src, dst, options)
+        self.process = _CONTEXT.Process(target=_convert, args=arguments, daemon=True)
+        self.process.start()
+        self.pid = self.process.pid
+        theirs.close()
+
+    def signal(self, number=signal.SIGKILL):
+        if self.process.is_alive():
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def wait_until_stopped(self):
+        wait_for(lambda: psutil.Process(self.pid).status() == psutil.STATUS_STOPPED)
+
+    def go_on(self):
+        self.signal(signal.SIGCONT)
+
+    def result(self):
+        """Return the report, or the error, or None if the process was killed."""
+        self.process.join(240)
+        code = self.process.exitcode
+        self.signal()
+        assert code in (0, -signal.SIGKILL), f"the driver crashed or hung: {code}"
+        try:
+            return self._pipe.recv()
+        except EOFError:
+            return None
+
+
+@contextmanager
+def small_disk(mount_point, size):
+    """A real file system of `size` bytes, in a mount namespace that is reached through /proc."""
+    mount_point.mkdir()
+    script = 'mount -t tmpfs -o size="$1" small "$2" && echo mounted && read done'
+    command = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh", str(size)]
+    with subprocess.Popen(
+        [*command, mount_point], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as holder:
+        assert holder.stdout.readline() == b"mounted\n", "this needs user namespaces"
+        yield Path(f"/proc/{holder.pid}/root{mount_point}")
+
+
+def fill(disk):
+    with suppress(OSError), open(disk / "ballast", "wb", buffering=0) as ballast:
+        while True:
+            ballast.write(bytes(1 << 20))
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)

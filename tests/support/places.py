@@ -1,0 +1,60 @@
+"""What a target holds, on disk or in a bucket, as others see it."""
+
+import re
+from contextlib import suppress
+
+import ray_reshard
+from ray_reshard.formats.table import WRITERS
+from tests.support.llama import files_of
+
+MARKERS = r"manifest\.json|model\.safetensors(\.index\.json)?|\.metadata|strategy\.\w+"
+
+
+def keys_of(bucket, path):
+    """Like `files_of`, for a folder of a bucket."""
+    keys = bucket.fs.find(bucket.url(path))
+    contents = bucket.fs.cat(keys) if keys else {}
+    return {key.removeprefix(f"{bucket.name}/{path}/"): data for key, data in contents.items()}
+
+
+def open_uploads(bucket):
+    """Return keys and ids. Without a prefix, MinIO lists those of other buckets too."""
+    found = bucket.fs.call_s3("list_multipart_uploads", Bucket=bucket.name).get("Uploads", [])
+    ours = []
+    for key, upload in sorted((upload["Key"], upload["UploadId"]) for upload in found):
+        with suppress(FileNotFoundError):
+            bucket.fs.call_s3("list_parts", Bucket=bucket.name, Key=key, UploadId=upload)
+            ours.append((key, upload))
+    return ours
+
+
+def visible(files):
+    return {name: data for name, data in files.items() if not name.startswith(".ray-reshard/")}
+
+
+def passes_as_checkpoint(url, files):
+    """Whether we read it, or it has a file by which a framework would."""
+    try:
+        ray_reshard.inspect(url)
+    except ray_reshard.ReshardError:
+        return any(re.fullmatch(MARKERS, name) for name in files)
+    return True
+
+
+def assert_whole_or_nothing(url, files, *wholes):
+    """Return whether it passes as a checkpoint, having checked that it then is one."""
+    passes = passes_as_checkpoint(url, files)
+    is_whole = visible(files) in map(visible, wholes)
+    assert is_whole or not passes, f"{url} passes as a checkpoint with {sorted(files)}"
+    return passes
+
+
+def converted(source, folder, **options):
+    ray_reshard.convert(source, folder, **options)
+    return files_of(folder)
+
+
+def in_format(to):
+    """Options for that format, on two ranks if it has ranks."""
+    degree = "fsdp" if to.startswith("torchtitan") else "tp"
+    return {"to": to, degree: 2 if WRITERS[to].sharded else None}
