@@ -30,6 +30,8 @@ def parse_yaml(data: bytes, kind: type[T], url: str, error_type: type[ReshardErr
 
 
 def check_document(document: object, kind: type[T], url: str, error_type: type[ReshardError]) -> T:
+    if document is None:
+        raise error_type(f"{url} is empty. Check that it is the right file, and that it was saved.")
     try:
         return msgspec.convert(document, kind, strict=False)
     except msgspec.ValidationError as error:
@@ -57,4 +59,5 @@ def load_yaml(data: bytes, url: str, error_type: type[ReshardError]) -> Any:
         return yaml.load(io.BytesIO(data), Loader)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         problem = " ".join(str(error).replace('in "<file>", ', "at ").split())
-        raise error_type(f"{url} is not valid YAML: {problem}") from None
+        advice = ". Put quotes round text that begins with *." if "an alias" in problem else ""
+        raise error_type(f"{url} is not valid YAML: {problem}{advice}") from None

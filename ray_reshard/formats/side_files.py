@@ -17,7 +17,6 @@ SIDE_FILES = (
     rf"|{MORE_TEMPLATES}/\w[\w.-]*\.jinja"
     r"|README\.md|LICENSE[\w.-]*|NOTICE[\w.]*"
 )
-_TEMPLATES = "additional_chat_templates"
 
 
 def read_config(file: StoredFile) -> dict[str, Any]:

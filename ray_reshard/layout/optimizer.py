@@ -19,7 +19,7 @@ _PREFIXES = (
     *("adam_m.", "adam_v.", "moment1.", "moment2.", "moments."),
     *(f"optimizer.state.{kind}." for kind in (*_MOMENTS, "param", "fp32_param")),
 )
-_CONTAINER = re.compile(r"((?:\w+\.)*?)\w*optim\w*\.state\.|state\.")
+_CONTAINER = re.compile(r"((?:\w+\.)*?)\w*optim\w*\.(?:state\.)?|state\.")
 # What the weights may be nested under, while the optimizer knows them without it.
 WRAPPERS = ("", "model.", "module.", "model.module.", "state_dict.", "model_state_dict.")
 

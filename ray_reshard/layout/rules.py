@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from itertools import accumulate
 
 from ray_reshard.core import limits
 from ray_reshard.core.checkpoint import Checkpoint
@@ -183,7 +184,25 @@ def _by_sections(name: str, placement: Placement, tensor: Tensor) -> Placement:
             f"Tensor {name!r} is interleaved in {fusion.groups} groups, but its rule takes it for "
             "plain sections. Remove 'sections', or add --unfuse."
         )
-    return placement if placement.sections else _sectioned(placement, fusion.sizes, fusion.groups)
+    if not placement.sections:
+        return _sectioned(placement, fusion.sizes, fusion.groups)
+    is_cut = placement.mesh.parts(placement.shard[fusion.axis]) > 1
+    if is_cut and fusion.groups == 1 and _mixes_branches(placement.sections, fusion.sizes):
+        raise LayoutError(
+            f"Tensor {name!r} was fused from branches of lengths {list(fusion.sizes)}, but its "
+            f"rule takes it for sections {[section.weight for section in placement.sections]}. "
+            "Correct or remove 'sections' and 'heads', or add --unfuse."
+        )
+    return placement
+
+
+@lru_cache(maxsize=4096)
+def _mixes_branches(sections: tuple[Section, ...], sizes: tuple[int, ...]) -> bool:
+    """Whether a section spans two branches. `sections: [1]` asks for that."""
+    weights = [section.weight for section in sections]
+    edges = {edge * sum(sizes) for edge in accumulate(weights, initial=0)}
+    asked = len(sections) == 1 and sections[0].heads is None
+    return not (asked or edges >= {edge * sum(weights) for edge in accumulate(sizes)})
 
 
 @lru_cache(maxsize=4096)

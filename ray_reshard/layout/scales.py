@@ -10,7 +10,7 @@ from ray_reshard.core.placement import CutError, Placement, Section
 from ray_reshard.core.tensor import Tensor
 
 _BLOCK_SCALE = "_scale_inv"
-_SUFFIXES = (f"weight{_BLOCK_SCALE}", "weight_scale")
+_SUFFIXES = (_BLOCK_SCALE, "weight_scale")
 _USUAL_BLOCK = 128
 
 Axes = tuple[int | None, ...]

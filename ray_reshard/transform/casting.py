@@ -26,7 +26,10 @@ _SCALES = re.compile(
     r"(weight|input|[qkv]|prob)_scale(_2|_ub)?|\w*_scale_inv|scales|\w*absmax|\w*quant_map|SCB"
 )
 # Routers add these to scores that differ by less than a 16-bit float can tell.
-_ROUTER_BIASES = ("*e_score_correction_bias", "*expert_bias", "*router.bias")
+_ROUTER_BIASES = (
+    *("*e_score_correction_bias", "*expert_bias", "*router[._]bias"),
+    *("*moe.gate.bias", "*mlp.gate.bias", "*ffn.gate.bias"),
+)
 _CONFIG_KEYS = ("dtype", "torch_dtype")
 
 
@@ -60,7 +63,8 @@ def cast_named(names: Iterable[str], tensors: Tensors, dtype: DType) -> Changes:
 
 def castable(names: Iterable[str], tensors: Tensors) -> list[str]:
     """Leave out integers, quantised weights and their scales."""
-    quantised = {name.rpartition(".")[0] for name, t in tensors.items() if t.dtype.size == 1}
+    narrow = (name for name, t in tensors.items() if t.dtype.size == 1 and t.dtype.name != "bool")
+    quantised = {name.rpartition(".")[0] for name in narrow}
 
     def is_scale(name: str) -> bool:
         module, _, leaf = name.rpartition(".")

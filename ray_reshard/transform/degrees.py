@@ -137,8 +137,9 @@ class PresetLayouts:
     def _heads(self, formula: int | str) -> int:
         if not (heads := self.model.size(formula)):
             raise LayoutError(
-                f"--tp cuts between attention heads, but no config gives {formula!r} for "
-                f"{self.model.preset.name}. Name the model's config.json with --config."
+                "--tp cuts between attention heads, but no config gives "
+                f"{self.model.config_key(formula)} for {self.model.preset.name}. Name the model's "
+                "config.json with --config."
             )
         return heads
 

@@ -9,6 +9,7 @@ from ray_reshard.core.errors import UnsupportedError, some_names
 from ray_reshard.layout.optimizer import optimizer_states
 from ray_reshard.transform import family
 from ray_reshard.transform.changes import changed, with_branch_names
+from ray_reshard.transform.completeness import require_whole_layers, warn_of_missing_ends
 from ray_reshard.transform.model import Model
 from ray_reshard.transform.selection import without
 from ray_reshard.transform.survey import Survey
@@ -40,13 +41,9 @@ def with_preset(model: Model, checkpoint: Checkpoint, *, complete: bool) -> Chec
     checkpoint = family.with_branches(model, checkpoint, fused=model.preset.stored_fused)
     checkpoint = Survey.of(model, checkpoint).checked(complete=complete)
     checkpoint = family.stored_once(model, checkpoint)
-    tied = model.preset.tied
-    if complete and tied and not model.is_tied and tied.head not in checkpoint.tensors:
-        log.warning(
-            "%s has no %r, and the config does not tie it to the embedding: a model with that "
-            "head would start from random values.",
-            *(checkpoint.url, tied.head),
-        )
+    if complete:
+        require_whole_layers(model, checkpoint)
+        warn_of_missing_ends(model, checkpoint)
     return checkpoint
 
 

@@ -63,6 +63,11 @@ class Model:
             total += value
         return total
 
+    def config_key(self, formula: Formula) -> str:
+        """Return what the config calls one of the preset's sizes."""
+        choices = self.preset.sizes.get(str(formula), formula)
+        return str(choices[0] if isinstance(choices, list) and choices else choices)
+
     @property
     def is_tied(self) -> bool:
         tied = self.preset.tied

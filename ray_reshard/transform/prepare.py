@@ -3,7 +3,7 @@
 import logging
 
 from ray_reshard.core.checkpoint import Checkpoint
-from ray_reshard.core.errors import LayoutError, UsageError
+from ray_reshard.core.errors import LayoutError, UsageError, some_names
 from ray_reshard.layout.arrangement import Arrangement
 from ray_reshard.layout.rules import RuleLayout
 from ray_reshard.transform import family, hugging_face, lora, trainers
@@ -12,6 +12,7 @@ from ray_reshard.transform.casting import cast_checkpoint, parse_dtype
 from ray_reshard.transform.config import with_config
 from ray_reshard.transform.degrees import PresetLayouts, storage_layout
 from ray_reshard.transform.model import Model
+from ray_reshard.transform.plausible import require_plausible
 from ray_reshard.transform.preset import find_preset, preset_names
 from ray_reshard.transform.request import ModelFile, Request
 from ray_reshard.transform.selection import select
@@ -94,8 +95,8 @@ def _require_model(
 ) -> tuple[Model, Checkpoint]:
     model, checkpoint = _find_model(checkpoint, request)
     if model is None:
-        config = checkpoint.config
-        cause = "no config.json" if config is None else f"model_type {config.get('model_type')!r}"
+        kind = (checkpoint.config or {}).get("model_type")
+        cause = "no config.json with a model_type" if kind is None else f"model_type {kind!r}"
         raise LayoutError(
             f"{needed_by} needs a preset for the model, but {checkpoint.url} has {cause}. Give "
             f"--config, --model with a preset file or one of {preset_names()}, or a --layout."
@@ -131,7 +132,13 @@ def _without_cuts(checkpoint: Checkpoint, request: Request) -> Checkpoint:
         log.warning("--unfuse found nothing in %s that is known to be fused.", checkpoint.url)
     if model is None or not request.degrees.keys() & _MODEL_AXES:
         return result
-    return Survey.of(model, result).checked(complete=request.is_complete)
+    survey = Survey.of(model, result)
+    if survey.unknown:
+        log.warning(
+            "Tensor %s is unknown to %s. Nothing is cut, so it is kept as it is.",
+            *(some_names(survey.unknown), model.preset.name),
+        )
+    return survey.trimmed(complete=request.is_complete and not survey.unknown)
 
 
 def _for_hugging_face(checkpoint: Checkpoint, request: Request) -> Checkpoint:
@@ -151,9 +158,11 @@ def _for_hugging_face(checkpoint: Checkpoint, request: Request) -> Checkpoint:
     if model is not None:
         return hugging_face.with_preset(model, checkpoint, complete=request.is_complete)
     # What the user's own transforms fused is meant to stay so.
-    return hugging_face.without_preset(
+    checkpoint = hugging_face.without_preset(
         checkpoint if request.transforms else family.split_recorded(checkpoint)
     )
+    require_plausible(checkpoint, complete=request.is_complete)
+    return checkpoint
 
 
 def _cast(checkpoint: Checkpoint, request: Request) -> Checkpoint:

@@ -51,7 +51,7 @@ class Survey:
         return survey
 
     def checked(self, *, complete: bool) -> Checkpoint:
-        """Refuse what contradicts the model, and return the checkpoint without its padding."""
+        """As `trimmed`, and refuse tensors that the model does not know."""
         if self.unknown:
             raise LayoutError(
                 f"Tensor {some_names(self.unknown)} of {self.checkpoint.url} is unknown to "
@@ -59,6 +59,11 @@ class Survey:
                 "--exclude, rename it with a transform, or describe it in a --model or --layout "
                 "file. --to safetensors and --fsdp need no preset."
             )
+        return self.trimmed(complete=complete)
+
+    def trimmed(self, *, complete: bool) -> Checkpoint:
+        """Refuse what contradicts the model, and return the checkpoint without its padding."""
+        self._require_one_head_size()
         self._require_numbers("layers", {int(at[0]) for at in self.numbers}, complete)
         self.require_experts(complete=complete)
         tensors = self.checkpoint.tensors
@@ -96,6 +101,25 @@ class Survey:
                 "config is this model's. If each rank's file numbers its own from 0, say so with "
                 "'spread' and 'local' in --source-layout."
             )
+
+    def _require_one_head_size(self) -> None:
+        """Where a config gives no head size, shapes do not show that its head counts are wrong."""
+        first: dict[str, tuple[float, str]] = {}
+        for (template, shape), names in self.alike.items():
+            slot = self.slots[template]
+            if len(slot.branches) != 1 or not slot.shape or len(shape) != len(slot.shape):
+                continue
+            (entry,), cut = slot.branches, slot.cut
+            heads = entry.heads and self.model.size(entry.heads)
+            if heads and entry.shape and cut is not None and slot.shape[cut] is None:
+                unit = str(entry.shape[cut]).removeprefix(f"{entry.heads} * ")
+                size, other = first.setdefault(unit, (shape[cut] / heads, names[0]))
+                if size * heads != shape[cut]:
+                    raise LayoutError(
+                        f"Tensor {names[0]!r} of {self.checkpoint.url} has shape {list(shape)}, "
+                        f"which is not {heads} heads of {size:g} as in {other!r}. Check "
+                        f"{self.model.config_key(entry.heads or '')} in the config."
+                    )
 
     def _true_length(self, name: str, shape: Shape, slot: Slot) -> int | None:
         """Check a shape, and return the length to trim its vocabulary to, if it is padded."""
