@@ -8,7 +8,7 @@ import xxhash
 import ray_reshard
 from ray_reshard.core.errors import DamagedCheckpointError, ReshardError
 from ray_reshard.formats.entries import ReadOptions
-from ray_reshard.formats.pytorch import dcp_metadata, dcp_writer
+from ray_reshard.formats.pytorch import dcp_listing, dcp_reader, dcp_writer
 from ray_reshard.formats.reading import read_checkpoint
 from ray_reshard.storage.local import LocalStore
 from tests.support.shared import shared_path
@@ -41,7 +41,7 @@ def merged(source, tmp_path):
 
 
 def metadata_of(folder):
-    return dcp_metadata.decode(LocalStore().stat(str(folder / ".metadata")))
+    return dcp_listing.decode(LocalStore().stat(str(folder / ".metadata")))
 
 
 @pytest.mark.parametrize("case", ["dcp_edge_cases", "dcp_fsdp2_3ranks_adamw"])
@@ -73,10 +73,12 @@ def test_replicas_are_stored_once_and_sections_become_chunks(tmp_path):
         'mesh: {tp: 2}\nrules: [{match: gate*, shard: [tp, null], sections: [1, 1]}, {match: "*"}]'
     )
     ray_reshard.convert(str(source), str(tmp_path / "out"), to="dcp", layout=str(layout))
-    entries = metadata_of(tmp_path / "out").tensors
-    rows = {chunk.start[0]: chunk.item.file[2] for chunk in entries.pop("gate_up").chunks}
+    listing = metadata_of(tmp_path / "out")
+    names = [listing.tensors[number].name for number in listing.tensor]
+    ranks = [listing.item(row).file[2] for row in range(len(names))]
+    rows = {listing.start[row, 0]: ranks[row] for row, n in enumerate(names) if n == "gate_up"}
     assert rows == {0: "0", 4: "0", 2: "1", 6: "1"}
-    holders = [chunk.item.file[2] for entry in entries.values() for chunk in entry.chunks]
+    holders = [rank for name, rank in zip(names, ranks, strict=True) if name != "gate_up"]
     assert sorted(holders) == ["0", "0", "1", "1"]
     assert_same_bits(merged(tmp_path / "out", tmp_path), tensors)
 
@@ -86,7 +88,7 @@ def test_large_shards_become_moderate_chunks(tmp_path, monkeypatch):
     tensors = {"stacked": random_bits((2, 7, 11))}
     source = save_file(tmp_path / "model.safetensors", tensors)
     ray_reshard.convert(str(source), str(tmp_path / "out"), to="dcp")
-    shapes = {chunk.shape for chunk in metadata_of(tmp_path / "out").tensors["stacked"].chunks}
+    shapes = set(map(tuple, metadata_of(tmp_path / "out").shape.tolist()))
     assert shapes == {(1, 2, 11), (1, 1, 11)}
     assert_same_bits(merged(tmp_path / "out", tmp_path), tensors)
 
@@ -132,6 +134,14 @@ def one_chunk_transposed(folder):
 
 def test_a_chunk_keeps_its_own_strides(tmp_path):
     assert_same_bits(merged(one_chunk_transposed(tmp_path / "src"), tmp_path), {"w": WEIGHT})
+
+
+def test_many_local_chunks_are_predicted_and_a_wrong_prediction_is_put_right(
+    tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setattr(dcp_reader, "MAX_CHUNKS_CHECKED_AHEAD", 1)
+    assert_same_bits(merged(one_chunk_transposed(tmp_path / "src"), tmp_path), {"w": WEIGHT})
+    assert "Planning again" in caplog.text
 
 
 def test_a_hole_is_refused(tmp_path):

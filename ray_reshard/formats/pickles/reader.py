@@ -49,13 +49,13 @@ _double = struct.Struct(">d").unpack_from
 
 def load_bytes(data: bytes, url: str) -> Any:
     """Return the value of a pickle in memory. Its bytes objects are `bytes`."""
-    return _Machine(lambda at, count: data[at : at + count], len(data), url, _MAX_WINDOW).load()
+    return Machine(lambda at, count: data[at : at + count], len(data), url, _MAX_WINDOW).load()
 
 
 def load_file(file: StoredFile) -> Any:
     """Return the value of a pickle, read by ranges. Each of its bytes objects is a `Blob`."""
     window = (64 if file.remote else 8) << 10
-    return _Machine(file.read, file.size, file.url, window, blobs=True).load()
+    return Machine(file.read, file.size, file.url, window, blobs=True).load()
 
 
 def _text(data: bytes) -> str | Instance:
@@ -66,7 +66,7 @@ def _text(data: bytes) -> str | Instance:
         return Instance(Global("builtins", "str"), (data,))
 
 
-class _Machine:
+class Machine:
     """`_buffer` is a window on the input that starts at `_base`. Positions count from there."""
 
     def __init__(
@@ -84,6 +84,8 @@ class _Machine:
         self._stack: list[Any] = []
         self._marks: list[int] = []
         self._memo: list[Any] = []
+        self._recall: Callable[[int], Any] = self._memo.__getitem__
+        self._after_build: Callable[[int], int] | None = None
         self._calls = Calls(budget=2 * min(size, limits.MAX_METADATA_BYTES))
 
     def load(self) -> Any:
@@ -110,6 +112,7 @@ class _Machine:
         """One flat loop for the common opcodes, by frequency: a call each would double the time."""
         stack, marks, memo, call = self._stack, self._marks, self._memo, self._calls.call
         push, pop, remember = stack.append, stack.pop, memo.append
+        recall, after_build = self._recall, self._after_build
         buffer, at, safe = self._buffer, 0, self._safe()
         while True:
             if at > safe:
@@ -131,7 +134,7 @@ class _Machine:
                 args = pop()
                 stack[-1] = call(stack[-1], args)
             elif code == 0x6A:  # LONG_BINGET
-                push(memo[_unsigned(buffer, at)[0]])
+                push(recall(_unsigned(buffer, at)[0]))
                 at += 4
             elif code == 0x86:  # TUPLE2
                 second = pop()
@@ -158,6 +161,8 @@ class _Machine:
                 state = pop()
                 if type(stack[-1]) is not dict:
                     stack[-1].state = state
+                if after_build:
+                    at = after_build(at)
             elif code == 0x4A:  # BININT
                 push(_signed(buffer, at)[0])
                 at += 4
@@ -266,7 +271,8 @@ class _Machine:
         if len(self._stack) + len(self._marks) > _MAX_STACK:
             raise MalformedError(f"it has over {_MAX_STACK:,} loose values")
         in_sequence = at < len(self._buffer)
-        self._window = min(2 * self._window, _MAX_WINDOW) if in_sequence else self._first_window
+        grown = min(2 * self._window, _MAX_WINDOW) if in_sequence else 0
+        self._window = max(grown, self._first_window)
         self._base += at
         self._buffer = self._fetch(self._base, self._window)
 

@@ -6,14 +6,15 @@ the item's head, and items of one dtype, shape and length nearly always have the
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
+import numpy as np
 import xxhash
 
-from ray_reshard.core.arrays import Shape
-from ray_reshard.core.dtypes import DType
+from ray_reshard.core.arrays import Ints, Shape, ints
 from ray_reshard.core.errors import DamagedCheckpointError, UnsupportedError
 from ray_reshard.formats.pickles.state import plain_value
+from ray_reshard.formats.pytorch.dcp_listing import Listing, row_keys
 from ray_reshard.formats.pytorch.dcp_metadata import Item
 from ray_reshard.formats.pytorch.saved import Saved
 from ray_reshard.formats.pytorch.zip_layout import LOCAL_MARK
@@ -26,13 +27,6 @@ _MAX_HEAD_BYTES = 4 << 10
 _MAX_VALUE_BYTES = 16 << 20
 _MAX_REQUEST_BYTES = 4 << 20
 _MAX_REMOTE_GAP, _MAX_LOCAL_GAP = 256 << 10, 8 << 10
-
-
-class Wanted(NamedTuple):
-    name: str
-    dtype: DType
-    shape: Shape
-    item: Item
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,25 +43,29 @@ class Items:
     def __init__(self, store: Store, files: Mapping[str, StoredFile]) -> None:
         self._store, self._files = store, files
 
-    def contents(self, chunks: Sequence[Wanted], *, predict: bool) -> list[Contents]:
-        """Parse one item of each kind. Unless told to predict, check the heads of the others."""
-        kinds = [(chunk.dtype.code, chunk.shape, chunk.item.length) for chunk in chunks]
-        samples = dict(zip(kinds, chunks, strict=True))
-        probed = dict(zip(samples, self._store.map(self._parse, samples.values()), strict=True))
-        found = [probed[kind] for kind in kinds]
-        if predict:
-            odd = [row for row, contents in enumerate(found) if not contents.head]
-        else:
-            heads = [
-                Item(chunk.item.file, chunk.item.offset, len(contents.head))
-                for chunk, contents in zip(chunks, found, strict=True)
-            ]
-            alike = self._fetch(heads, lambda row, head: bool(head) and head == found[row].head)
-            odd = [row for row, same in enumerate(alike) if not same]
-        parsed = self._store.map(self._parse, [chunks[row] for row in odd])
-        for row, contents in zip(odd, parsed, strict=True):
-            found[row] = contents
-        return found
+    def contents(self, listing: Listing, *, predict: bool) -> tuple[list[Contents], Ints]:
+        """Parse one item of each kind. Unless told to predict, check the heads of the others.
+
+        Return what was found, and for each chunk its place in that list.
+        """
+
+        def parse(rows: Ints) -> list[Contents]:
+            return self._store.map(lambda row: self._parse(listing, row), rows.tolist())
+
+        dtypes = ints([listed.dtype.code for listed in listing.tensors])
+        keys = row_keys([dtypes[listing.tensor], *listing.shape.T, listing.length])
+        kinds = np.unique(keys).searchsorted(keys)
+        samples = np.zeros(kinds.max(initial=-1) + 1, dtype=np.int64)
+        np.maximum.at(samples, kinds, np.arange(len(kinds)))
+        found = parse(samples)
+        alike = np.array([bool(contents.head) for contents in found], dtype=bool)[kinds]
+        if not predict:
+            heads = [found[kind].head for kind in kinds.tolist()]
+            items = [Item(*listing.item(row)[:2], len(head)) for row, head in enumerate(heads)]
+            alike &= np.array(self._fetch(items, lambda row, head: head == heads[row]), dtype=bool)
+        odd = np.flatnonzero(~alike)
+        kinds[odd] = len(found) + np.arange(len(odd))
+        return found + parse(odd), kinds
 
     def plain_values(self, items: Mapping[str, Item]) -> dict[str, Any]:
         """Return the values of those items that hold nothing but plain values."""
@@ -90,8 +88,9 @@ class Items:
         label = f"The item of {name!r} at byte {item.offset:,} of {file.url}"
         return Archive(file, item.offset, item.length, label=label, head=head)
 
-    def _parse(self, chunk: Wanted) -> Contents:
-        name, dtype, shape, item = chunk
+    def _parse(self, listing: Listing, row: int) -> Contents:
+        name, dtype, whole = listing.tensors[listing.tensor[row]]
+        shape, item = tuple(listing.shape[row, : len(whole)].tolist()), listing.item(row)
         file = self._files[item.file]
         head = file.read(item.offset, min(item.length, _MAX_HEAD_BYTES))
         if head[8:10] == b'{"':

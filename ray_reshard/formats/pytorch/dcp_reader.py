@@ -1,6 +1,6 @@
 """Reading a PyTorch distributed checkpoint."""
 
-from itertools import islice
+from itertools import pairwise
 
 import numpy as np
 
@@ -12,43 +12,39 @@ from ray_reshard.core.tensor import Pieces, Tensor
 from ray_reshard.formats.entries import ReadOptions
 from ray_reshard.formats.pointers import refuse_pointer
 from ray_reshard.formats.pytorch import dcp_metadata
-from ray_reshard.formats.pytorch.dcp_items import Contents, Items, Wanted
-from ray_reshard.formats.pytorch.dcp_metadata import Entry, Item
+from ray_reshard.formats.pytorch.dcp_items import Contents, Items
+from ray_reshard.formats.pytorch.dcp_listing import Listing, decode, row_keys
 from ray_reshard.storage.folder import Folder
 from ray_reshard.storage.store import StoredFile
+
+# Up to here, reading every head from a disk is quick, and finds damage before any write.
+MAX_CHUNKS_CHECKED_AHEAD = 20_000
 
 
 def read(folder: Folder, options: ReadOptions) -> Checkpoint:
     metadata_file = _metadata_file(folder)
-    metadata = dcp_metadata.decode(metadata_file)
-    chunks = [
-        Wanted(name, entry.dtype, chunk.shape, chunk.item)
-        for name, entry in metadata.tensors.items()
-        for chunk in entry.chunks
-    ]
-    named_items = [*((chunk.name, chunk.item) for chunk in chunks), *metadata.others.items()]
-    files = _data_files(folder, named_items, metadata_file.url)
+    listing = decode(metadata_file)
+    files = _data_files(folder, listing, metadata_file.url)
     source_of = {name: number for number, name in enumerate(files)}
+    sources = ints([source_of.get(text, -1) for text in listing.texts])[listing.file]
+    _require_stored(listing, files, sources)
     items = Items(folder.store, files)
-    predict = options.predict and folder.store.remote
-    contents = items.contents(chunks, predict=predict)
-    remaining = iter(contents)
-    tensors = {
-        name: _tensor(entry, list(islice(remaining, len(entry.chunks))), source_of)
-        for name, entry in metadata.tensors.items()
-    }
+    most_checked = 0 if folder.store.remote else MAX_CHUNKS_CHECKED_AHEAD
+    predict = options.predict and len(sources) > most_checked
+    contents, kinds = items.contents(listing, predict=predict)
+    predictions = _predictions(listing, sources, contents, kinds) if predict else None
     return Checkpoint(
         "dcp",
         folder.url,
         [*files.values()],
-        dict(sorted(tensors.items(), key=lambda named: _first_byte(named[1]))),
-        values=items.plain_values(metadata.others),
+        _tensors(listing, sources, contents, kinds),
+        values=items.plain_values(listing.others),
         opaque={
             name: Tensor.stored(source_of[item.file], item.offset, (item.length,), BYTE)
-            for name, item in metadata.others.items()
+            for name, item in listing.others.items()
         },
-        paths=metadata.paths or {},
-        predictions=_predictions(chunks, contents, source_of) if predict and chunks else None,
+        paths=listing.paths,
+        predictions=predictions,
     )
 
 
@@ -67,12 +63,18 @@ def _metadata_file(folder: Folder) -> StoredFile:
     )
 
 
-def _data_files(
-    folder: Folder, named_items: list[tuple[str, Item]], named_by: str
-) -> dict[str, StoredFile]:
-    names = sorted({item.file for _, item in named_items}, key=lambda name: (len(name), name))
-    files = {name: folder.file(name, named_by) for name in names}
-    for name, (file_name, offset, length) in named_items:
+def _data_files(folder: Folder, listing: Listing, named_by: str) -> dict[str, StoredFile]:
+    names = {listing.texts[number] for number in np.flatnonzero(np.bincount(listing.file))}
+    names.update(item.file for item in listing.others.values())
+    ordered = sorted(names, key=lambda name: (len(name), name))
+    return {name: folder.file(name, named_by) for name in ordered}
+
+
+def _require_stored(listing: Listing, files: dict[str, StoredFile], sources: Ints) -> None:
+    sizes = ints([file.size for file in files.values()])
+    beyond = np.flatnonzero(listing.offset + listing.length > sizes[sources])[:1]
+    suspects = [(listing.tensors[listing.tensor[row]].name, listing.item(row)) for row in beyond]
+    for name, (file_name, offset, length) in [*suspects, *listing.others.items()]:
         if offset + length > (file := files[file_name]).size:
             refuse_pointer(file.read(0, 64), file.url)
             raise IncompleteCheckpointError(
@@ -80,34 +82,38 @@ def _data_files(
                 f"only {file.size:,}. The file is truncated: copy it again, or use an earlier "
                 "checkpoint."
             )
-    return files
 
 
-def _tensor(entry: Entry, contents: list[Contents], source_of: dict[str, int]) -> Tensor:
-    if not contents:
-        return Tensor(entry.shape, entry.dtype, Pieces.none(len(entry.shape)))
-    starts, shapes, items = zip(*entry.chunks, strict=True)
-    start = ints(starts)
-    pieces = Pieces.from_columns(
-        source=ints([source_of[item.file] for item in items]),
-        offset=ints([item.offset for item in items]) + ints([c.data_offset for c in contents]),
-        stored=entry.dtype.code,
-        start=start,
-        stop=start + ints(shapes),
-        strides=ints([c.strides for c in contents]),
-    )
-    return Tensor(entry.shape, entry.dtype, pieces)
+def _tensors(
+    listing: Listing, sources: Ints, contents: list[Contents], kinds: Ints
+) -> dict[str, Tensor]:
+    """Return them in the order of their first bytes."""
+    offsets = listing.offset + ints([found.data_offset for found in contents])[kinds]
+    strides = np.zeros((len(contents), listing.shape.shape[1]), dtype=np.int64)
+    for row, found in zip(strides, contents, strict=True):
+        row[: len(found.strides)] = found.strides
+    places = row_keys([sources, offsets])
+    bounds = listing.tensor.searchsorted(np.arange(len(listing.tensors) + 1)).tolist()
+    tensors, first_bytes = {}, {}
+    for (name, dtype, shape), (first, stop) in zip(listing.tensors, pairwise(bounds), strict=True):
+        rows, ndim = slice(first, stop), len(shape)
+        if first == stop:
+            tensors[name], first_bytes[name] = Tensor(shape, dtype, Pieces.none(ndim)), -1
+            continue
+        pieces = Pieces.from_columns(
+            source=sources[rows],
+            offset=offsets[rows],
+            stored=dtype.code,
+            start=listing.start[rows, :ndim],
+            stop=listing.start[rows, :ndim] + listing.shape[rows, :ndim],
+            strides=strides[kinds[rows], :ndim],
+        )
+        tensors[name], first_bytes[name] = Tensor(shape, dtype, pieces), int(places[rows].min())
+    return {name: tensors[name] for name in sorted(tensors, key=first_bytes.__getitem__)}
 
 
-def _first_byte(tensor: Tensor) -> list[int]:
-    places: list[list[int]] = np.column_stack([tensor.pieces.source, tensor.pieces.offset]).tolist()
-    return min(places, default=[])
-
-
-def _predictions(chunks: list[Wanted], contents: list[Contents], source_of: dict[str, int]) -> Ints:
-    rows = [
-        (source_of[chunk.item.file], chunk.item.offset, len(found.head), found.head_hash)
-        for chunk, found in zip(chunks, contents, strict=True)
-        if found.head
-    ]
-    return ints(sorted(rows)).reshape(-1, 4)
+def _predictions(listing: Listing, sources: Ints, contents: list[Contents], kinds: Ints) -> Ints:
+    heads = ints([(len(found.head), found.head_hash) for found in contents])
+    rows = np.argsort(row_keys([sources, listing.offset]), kind="stable")
+    rows = rows[heads[kinds[rows], 0] > 0]
+    return np.column_stack([sources[rows], listing.offset[rows], heads[kinds[rows]]])
