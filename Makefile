@@ -61,5 +61,5 @@ tools: .tools/bin/minio
 
 .tools/bin/minio:
 	@$(or $(CONDA),false) create --quiet --yes --prefix $(CURDIR)/.tools --override-channels \
-	    --channel conda-forge minio-server minio-client s5cmd \
+	    --channel conda-forge minio-server minio-client s5cmd shellcheck docker-compose \
 	    || echo "MinIO needs micromamba, mamba or conda, and conda-forge. The S3 tests will skip."

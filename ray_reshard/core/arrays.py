@@ -20,6 +20,11 @@ def expand(counts: Ints) -> tuple[Ints, Ints]:
     return rows, np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]
 
 
+def distinct(values: Ints) -> Ints:
+    """numpy.unique, whose plain form would import numpy.ma and slow every start."""
+    return np.unique(values, return_counts=True)[0]
+
+
 def row_major_strides(shape: Sequence[int], item_size: int = 1) -> Shape:
     strides = []
     for length in reversed(shape):

@@ -3,8 +3,6 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-import numpy as np
-
 from ray_reshard.core.sizes import GIB, MIB
 from ray_reshard.planner.buffers import Buffers
 from ray_reshard.planner.steps import Traffic, steps_of, streams
@@ -72,7 +70,7 @@ def _first_good(planner: Planner, candidates: list[Pace]) -> Pace:
 
     def sample(pace: Pace) -> tuple[float, float]:
         runs = planner.divide(replace(pace, task_bytes=pace.buffers.step, whole_files=False))
-        places = np.unique((np.arange(_SAMPLES) + 0.5) * len(runs) // _SAMPLES).astype(int)
+        places = sorted({(2 * n + 1) * len(runs) // (2 * _SAMPLES) for n in range(_SAMPLES)})
         runs = [runs[place] for place in places] if runs else []
         traffic = traffic_of(planner.tasks(runs, pace.buffers))
         average = traffic.average if pace.buffers.remote_source else _GOOD_REQUEST

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from ray_reshard.core.arrays import Ints, Mask
+from ray_reshard.core.arrays import Ints, Mask, distinct
 from ray_reshard.core.sources import MemorySource
 from ray_reshard.planner.buffers import BLOCK
 from ray_reshard.planner.copies import Copies, clip
@@ -59,7 +59,7 @@ def steps_of(task: Task, *, stream: bool = True) -> Iterator[Steps]:
     buffers, blocks = task.buffers, task.parts
     stream = stream and streams(task)
     if not buffers.whole_parts and (stream or blocks.nbytes > buffers.step):
-        per_file = buffers.step // len(np.unique(file_of(blocks.start)))
+        per_file = buffers.step // len(distinct(file_of(blocks.start)))
         size = max(_SMALLEST_BLOCK, 1 << max(per_file.bit_length() - 1, 0))
         blocks = blocks.in_blocks(min(size, BLOCK if stream else 8 * BLOCK))
     edges = blocks.divide(min(BLOCK, buffers.step) if stream else buffers.step, buffers.step)

@@ -6,7 +6,7 @@ from itertools import chain, pairwise, zip_longest
 
 import numpy as np
 
-from ray_reshard.core.arrays import Ints, Mask, ints
+from ray_reshard.core.arrays import Ints, Mask, distinct, ints
 from ray_reshard.core.shard import FileImage
 from ray_reshard.core.sources import ZEROS, MemorySource, Source
 from ray_reshard.planner.buffers import Buffers
@@ -92,7 +92,7 @@ class Planner:
         is_literal = segments.tensor[row] == LITERAL
         apart = starts[1:] != stops[:-1]
         copies = clip(
-            self._matcher.copies(np.unique(row[~is_literal])),
+            self._matcher.copies(distinct(row[~is_literal])),
             starts[np.append(True, apart)],
             stops[np.append(apart, True)],
         )
@@ -123,7 +123,7 @@ class Planner:
         if len(self._predictions) == 0:
             return self._predictions
         rows = vouching(self._predicted_at, copies)
-        rows = np.unique(rows[rows >= 0])
+        rows = distinct(rows[rows >= 0])
         rows = rows[unchecked[rows]]
         unchecked[rows] = False
         return self._predictions[rows]

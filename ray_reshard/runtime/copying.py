@@ -4,9 +4,7 @@ import logging
 from collections.abc import Collection, Generator, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
-from ray_reshard.core.arrays import ints
+from ray_reshard.core.arrays import distinct, ints
 from ray_reshard.core.errors import DamagedCheckpointError, some_names
 from ray_reshard.planner.pacing import choose_pace
 from ray_reshard.planner.segments import file_of
@@ -94,7 +92,7 @@ class Copying:
 
         def jobs() -> Generator[_Job, None, None]:
             for task in self._planner.tasks(runs, pace.buffers):
-                sinks = {n: uploads[n] for n in np.unique(file_of(task.parts.start)).tolist()}
+                sinks = {n: uploads[n] for n in distinct(file_of(task.parts.start)).tolist()}
                 job = CopyJob(task, sinks, check_finite=check_finite, in_order=self._in_order)
                 yield _Job(job, [] if in_threads else list(sinks.values()))
 

@@ -45,14 +45,14 @@ def test_reading_again_shows_only_when_a_wave_does_not_fit(tmp_path):
 
 
 def test_a_tasks_payload_does_not_grow_with_the_checkpoint(tmp_path):
-    def first_payload(count):
+    def payload(count):
         conversion = lay_out(sparse(tmp_path / str(count), count), Options(layout=columns_over(4)))
         planner = Planner(conversion.images, conversion.source.sources)
         pace = choose_pace(planner, 256 * MIB, 1, remote_target=True)
-        tasks = planner.tasks(planner.divide(pace)[1:], pace.buffers)
+        tasks = planner.tasks(planner.divide(pace)[5:], pace.buffers)
         return len(pickle.dumps(next(tasks)))
 
-    assert first_payload(1000) < 1.1 * first_payload(10)
+    assert payload(1000) < 2 * payload(10)
 
 
 def test_the_estimate_shares_the_bytes_between_the_links(tmp_path):

@@ -6,6 +6,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 import ray_reshard
+from tests.support.llama import save_llama
 from tests.support.tensors import assert_same_bits, load_file, load_ranks
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -15,7 +16,7 @@ def test_a_model_is_read_by_range_at_one_commit(tmp_path):
     whole = load_file(hf_hub_download(MODEL, "model.safetensors"))
     names = [f"model.layers.7.self_attn.{letter}_proj.weight" for letter in "ko"]
     report = ray_reshard.convert(f"hf://{MODEL}", tmp_path / "tp3", tp=3, include=names)
-    assert re.fullmatch(f"hf://{MODEL}@[0-9a-f]{{40}}", report.source)
+    assert re.fullmatch(f"hf://{MODEL}@[0-9a-f]{{40}}/model.safetensors", report.source)
     assert report.bytes_read < 8 << 20
     key, output = names
     expected = {key: whole[key][64:128], output: whole[output][:, 192:384]}
@@ -24,5 +25,6 @@ def test_a_model_is_read_by_range_at_one_commit(tmp_path):
 
 
 def test_the_hub_is_no_target(tmp_path):
+    save_llama(tmp_path / "model")
     with pytest.raises(ray_reshard.ReshardError, match="source only"):
-        ray_reshard.convert(tmp_path, f"hf://{MODEL}/out")
+        ray_reshard.convert(tmp_path / "model", f"hf://{MODEL}/out")
