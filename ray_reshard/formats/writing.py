@@ -27,12 +27,26 @@ def file_images(writer: Writer, arrangement: Arrangement, options: WriteOptions)
         if name not in taken
     ]
     _name_what_is_left_out(checkpoint, writer)
+    if not writer.sharded:
+        _warn_of_lost_groups(checkpoint, writer)
     return sorted(images, key=lambda image: image.marker)
+
+
+def _warn_of_lost_groups(checkpoint: Checkpoint, writer: Writer) -> None:
+    """Nothing in its shape tells an interleaved tensor from one of plain sections."""
+    tensors = checkpoint.tensors
+    if grouped := [name for name, t in tensors.items() if t.fusion and t.fusion.groups > 1]:
+        log.warning(
+            "--to %s cannot record that %s is interleaved in groups, and a preset would take it "
+            "for plain sections. To split it later, give 'groups', or write --to ranks now.",
+            *(writer.name, some_names(grouped)),
+        )
 
 
 def _name_what_is_left_out(checkpoint: Checkpoint, writer: Writer) -> None:
     items = {"values": checkpoint.values.keys(), "opaque": checkpoint.opaque.keys()}
     held = {name for kind in writer.holds for name in items[kind]}
+    held.update(writer.some_values(checkpoint) if writer.some_values else ())
     by_reason = defaultdict(list)
     for name in dict.fromkeys([*checkpoint.values, *checkpoint.opaque]):
         if name not in held:

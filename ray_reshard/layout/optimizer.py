@@ -18,6 +18,7 @@ _SUFFIXES = (
 _PREFIXES = (
     *("adam_m.", "adam_v.", "moment1.", "moment2.", "moments."),
     *(f"optimizer.state.{kind}." for kind in (*_MOMENTS, "param", "fp32_param")),
+    *(f"{outer}{kind}." for outer in ("", "optim.", "optimizer.") for kind in _MOMENTS),
 )
 _CONTAINER = re.compile(r"((?:\w+\.)*?)\w*optim\w*\.(?:state\.)?|state\.")
 # What the weights may be nested under, while the optimizer knows them without it.

@@ -35,7 +35,8 @@ def require_whole_layers(model: Model, checkpoint: Checkpoint) -> None:
 
 def warn_of_missing_ends(model: Model, checkpoint: Checkpoint) -> None:
     """These are no errors, since a base model has no head and a preset may list alternatives."""
-    held = {model.full_name(model.own_name(name) or name) for name in checkpoint.tensors}
+    outside_layers = (name for name in checkpoint.tensors if template_of(name)[0] == name)
+    held = {model.full_name(model.own_name(name) or name) for name in outside_layers}
     tied = model.preset.tied
     for name, entry in (model.preset.first | model.preset.last).items():
         is_head = tied is not None and name == tied.head

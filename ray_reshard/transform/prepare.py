@@ -9,6 +9,7 @@ from ray_reshard.layout.rules import RuleLayout
 from ray_reshard.transform import family, hugging_face, lora, trainers
 from ray_reshard.transform.apply import apply
 from ray_reshard.transform.casting import cast_checkpoint, parse_dtype
+from ray_reshard.transform.completeness import warn_of_missing_ends
 from ray_reshard.transform.config import with_config
 from ray_reshard.transform.degrees import PresetLayouts, storage_layout
 from ray_reshard.transform.model import Model
@@ -48,6 +49,8 @@ def prepare(checkpoint: Checkpoint, request: Request) -> Arrangement:
     elif any(degree > 1 for degree in degrees.values()):
         # A distributed checkpoint stores global tensors, so one copy serves every stage.
         layouts = _preset_layouts(checkpoint, request)
+        if degrees.get("pp", 1) > 1 and request.is_complete:
+            warn_of_missing_ends(layouts.model, layouts.checkpoint)
         return layouts.arrange(request.degrees, head_copy=request.to != "dcp")
     else:
         checkpoint = _without_cuts(checkpoint, request)

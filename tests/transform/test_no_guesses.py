@@ -44,9 +44,10 @@ def test_dense_layers_and_mixtures_differ_rightly(bench):
 
 
 @pytest.mark.parametrize("name", ["model.norm.weight", "lm_head.weight"])
-def test_a_missing_end_is_a_warning(bench, caplog, name):
+@pytest.mark.parametrize("options", [{"to": "hf"}, {"pp": 2}])
+def test_a_missing_end_is_a_warning(bench, caplog, name, options):
     tensors, config = llama()
-    bench.convert(bench.source(lacking(tensors, name), config), to="hf")
+    bench.convert(bench.source(lacking(tensors, name), config), **options)
     (message,) = caplog.messages
     assert f"has no {name!r}" in message
 
@@ -125,6 +126,14 @@ def test_a_rule_may_not_contradict_how_a_tensor_was_fused(bench):
     assert_same_bits(first_rank(sections=[1]), {"qk": tensors["q"][:6]})
 
 
+def test_whole_files_cannot_record_groups(bench, caplog):
+    fuse = [{"op": "fuse", "from": ["q", "k"], "to": "qk", "groups": 2}]
+    ranks = bench.convert(bench.source(arrays({"q": (8,), "k": (4,)})), transforms=fuse, to="ranks")
+    assert caplog.messages == []
+    bench.convert(ranks)
+    assert "cannot record that 'qk' is interleaved" in caplog.text
+
+
 def test_block_scales_of_a_tensor_that_is_not_called_weight(bench):
     tensors = arrays({"w": (384, 256)}, ml_dtypes.float8_e4m3fn) | arrays({"w_scale_inv": (3, 2)})
     source, rules = bench.source(tensors), [{"match": "w", "shard": ["tp", None]}, {"match": "*"}]
@@ -134,9 +143,10 @@ def test_block_scales_of_a_tensor_that_is_not_called_weight(bench):
     assert_same_bits(last, {"w": tensors["w"][256:], "w_scale_inv": tensors["w_scale_inv"][2:]})
 
 
-def test_moments_directly_below_the_optimizer(bench):
+@pytest.mark.parametrize("spelling", ["optimizer.{}.exp_avg", "optim.exp_avg_sq.{}", "exp_avg.{}"])
+def test_moments_as_scripts_name_them(bench, spelling):
     tensors, config = llama(layers=1)
-    moment = "optimizer.lm_head.weight.exp_avg"
+    moment = spelling.format("lm_head.weight")
     tensors |= arrays({moment: (100, 16)}, seed=99)
     _, second = bench.ranks(bench.source(tensors, config), tp=2)
     assert second[moment].tobytes() == tensors[moment][50:].tobytes()
