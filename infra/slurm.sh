@@ -13,7 +13,7 @@
 set -euo pipefail
 
 job_file=${1:?Name a job file.}
-head=$(hostname --ip-address | cut -d ' ' -f 1)
+head=$(python3 -c 'import ray; print(ray.util.get_node_ip_address())')
 port=$((20000 + SLURM_JOB_ID % 10000))
 RAY_AUTH_TOKEN=$(python3 -c 'import secrets; print(secrets.token_hex(32))')
 export RAY_AUTH_TOKEN RAY_ADDRESS=$head:$port RAY_USAGE_STATS_ENABLED=0

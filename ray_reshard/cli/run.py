@@ -62,7 +62,7 @@ def command(ctx: click.Context, job: str, watch: float | None, as_json: bool) ->
             while watch is not None:
                 time.sleep(watch)
                 _make_pass(runner, as_json)
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, SystemExit):  # While Ray starts, its own handler exits.
             log_event("stopped", "Stopped by a signal. The next run goes on from here.")
             cut_short = watch is None
     ctx.exit(1 if cut_short or runner.report().failed else 0)

@@ -12,7 +12,8 @@ _SECRET_NAME = re.compile(r"key|secret|token|passw|credential|authorization|conn
 _SECRET_VARIABLE = re.compile(r".*(KEY|KEY_ID|SECRET|TOKEN|PASSWORD|CONNECTION_STRING)")
 # Shorter values are words such as "anon", which would be blanked out of every sentence.
 _SHORTEST_SECRET = 6
-_LOGIN = re.compile(r"(?<=://)[^/\s]+(?=@)")
+# A password may hold a slash, as AWS's secret keys do.
+_LOGIN = re.compile(r"(?<=://)([^/\s:]*:\S*|[^/\s]+)(?=@)")
 _QUERY = re.compile(r"(://[^?\s]+\?)[^\s'\"]+")
 
 

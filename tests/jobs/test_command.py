@@ -1,6 +1,7 @@
 """`ray-reshard run` as a scheduler sees it: statuses, signals, logs and reports."""
 
 import json
+import logging
 import signal
 import subprocess
 import threading
@@ -9,7 +10,10 @@ from datetime import datetime
 
 import pytest
 
+from ray_reshard.api.options import Options
+from ray_reshard.jobs.logs import JsonLines
 from ray_reshard.jobs.run import run as run_job
+from ray_reshard.jobs.secrets import Secrets
 from tests.support.command import COMMAND, run
 from tests.support.jobs import log_lines, save_steps, statuses, weights_at, write_job
 from tests.support.minio import KEY, SECRET
@@ -154,27 +158,39 @@ def test_skipping_a_step_asks_nothing_of_its_source(tmp_path, s3, link):
 def test_no_output_holds_a_secret(tmp_path, s3):
     save_steps(tmp_path, 1)
     keys = {"key": KEY, "secret": "${RIGHT}", "endpoint_url": s3.server.endpoint}
-    login = s3.server.endpoint.replace("://", "://me:hush-login@")
     storages = [
         keys,
         keys | {"secret": "hush-wrong"},
-        keys | {"token": "hush-token\nin two lines"},
+        keys | {"secrt": "hush-misspelt"},
         keys | {"client_kwargs": {"aws_secret_access_key": "hush-twice"}},
-        keys | {"endpoint_url": "me:hush-login@127.0.0.1".join(["http://", ":none"])},
+        keys | {"endpoint_url": "http://me:hush-login@127.0.0.1:none"},
     ]
     targets = [
         {"path": s3.url(f"out{place}"), "target_storage": storage}
         for place, storage in enumerate(storages)
     ]
-    targets.append({"path": f"{login}/{s3.name}/out?signature=hush-query"})
+    targets.append({"path": "unknown://me:hush/login@host/out?signature=hush-query"})
     result = run(
         "run", write_job(tmp_path, targets=targets), "--json", env={"RIGHT": SECRET}, status=1
     )
     outcomes = json.loads(result.stdout)["outcomes"]
-    assert [outcome["status"] for outcome in outcomes[:3]] == ["converted", "failed", "failed"]
+    assert [outcome["status"] for outcome in outcomes] == ["converted", *["failed"] * 5]
     written = b"".join(map(s3.fs.cat_file, s3.fs.find(s3.name))).decode("latin-1")
     for secret in (KEY, SECRET, "hush"):
         assert secret not in result.stdout + result.stderr + written
+
+
+def test_a_library_that_quotes_a_secret_is_censored(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hush-variable")
+    options = Options(source_storage={"client_kwargs": {"aws_session_token": "hush\ttoken"}})
+    error = ValueError("hush\ttoken")
+    text = f"Bearer hush-variable for hf://org/repo@main: {error!r}"
+    record = logging.makeLogRecord(
+        {"msg": text, "levelname": "ERROR", "exc_info": (ValueError, error, None)}
+    )
+    line = json.loads(JsonLines("job", Secrets([options])).format(record))
+    assert line["message"] == "Bearer *** for hf://org/repo@main: ValueError('***')"
+    assert line["traceback"] == "ValueError: ***"
 
 
 def test_a_syntax_error_does_not_quote_the_line(tmp_path):

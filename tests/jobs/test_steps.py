@@ -70,6 +70,9 @@ def test_a_save_in_progress_is_unfinished_in_every_format(tmp_path, to):
     shutil.copytree(
         tmp_path / "whole", step := tmp_path / "runs/step_1", ignore=lambda *_: [".ray-reshard"]
     )
+    if to == "megatron":
+        # The files around the iteration's folder are not part of its save.
+        step = step.rename(tmp_path / "outer").joinpath("release").rename(step)
     job, wrong = write_job(tmp_path), {}
     for name, data in files_of(step).items():
         for length in (None, 0, len(data) // 2):
@@ -84,6 +87,15 @@ def test_a_save_in_progress_is_unfinished_in_every_format(tmp_path, to):
         (step / name).write_bytes(data)
     assert not wrong, "\n".join(map(str, wrong.items()))
     assert statuses(run(job)) == [(1, "converted")]
+
+
+def test_a_trainers_state_without_its_model_is_unfinished(tmp_path):
+    """Other ranks save their random state while rank 0 is still gathering the weights."""
+    save_steps(tmp_path, 1)
+    ray_reshard.convert(tmp_path / "runs/step_1", tmp_path / "saved", to="torch")
+    (step := tmp_path / "runs/step_2").mkdir()
+    shutil.copy(tmp_path / "saved/pytorch_model.bin", step / "rng_state_1.pth")
+    assert statuses(run(write_job(tmp_path))) == [(2, "unfinished"), (1, "converted")]
 
 
 def test_a_whole_step_that_cannot_be_converted_fails_alone(tmp_path):
