@@ -47,7 +47,7 @@ def _read_torch_dist(folder: Folder, options: ReadOptions) -> Checkpoint:
         for name in (COMMON_FILE, COMMON_ITEM):
             checkpoint.opaque.pop(name, None)
     checkpoint.values[ARGUMENTS] = arguments | {"ckpt_format": BACKEND}
-    _skip_unusable_optimizer(checkpoint)
+    _skip_unusable_optimizer(checkpoint, _optimizer_formats(state))
     add_side_files(checkpoint, folder)
     return checkpoint
 
@@ -81,10 +81,17 @@ def _saved_item(checkpoint: Checkpoint, name: str) -> Saved:
     return Saved(Archive(file, int(item.pieces.offset[0]), item.size, label=label))
 
 
-def _skip_unusable_optimizer(checkpoint: Checkpoint) -> None:
+def _optimizer_formats(state: dict[Any, Any]) -> list[str]:
+    """A chain of optimizers, as experts need, keeps each one's state under its number."""
+    optimizer = state.get("optimizer")
+    chain = optimizer.values() if type(optimizer) is dict else ()
+    places = [at for at in (optimizer, *chain, state.get("content_metadata")) if type(at) is dict]
+    return [at[key][:40] for at in places for key in _SHARDING_KEYS if type(at.get(key)) is str]
+
+
+def _skip_unusable_optimizer(checkpoint: Checkpoint, stated: list[str]) -> None:
     """Keep the optimizer's tensors only if each has the name and shape of its weight."""
     tensors, values = checkpoint.tensors, checkpoint.values
-    stated = [str(value)[:40] for name, value in values.items() if name.endswith(_SHARDING_KEYS)]
     shapes = {key: t.shape for name, t in tensors.items() if not (key := Key.of(name)).state}
     own = {name: Key.of(name) for name in tensors if _OPTIMIZER.match(name)}
     if set(stated) <= {_IN_MODEL_SHAPE} and all(

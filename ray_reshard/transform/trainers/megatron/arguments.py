@@ -29,7 +29,7 @@ class Arguments(msgspec.Struct, frozen=True):
     max_position_embeddings: _Size = None
     untie_embeddings_and_output_weights: bool | None = None
     norm_epsilon: float | None = None
-    window_size: tuple[int, int] | None = None
+    window_size: tuple[Annotated[int, msgspec.Meta(ge=-1)], int] | None = None
 
     rotary_base: float | None = None
     rotary_interleaved: bool = False
@@ -85,6 +85,8 @@ def require_computable(saved: dict[str, Any], family: str, url: str, *, routes: 
     requirements = tables().requires | tables().families[family].requires
     if family.startswith("deepseek"):
         requirements["position_embedding_type"] = ["rope", "yarn"]
+    if saved.get("moe_router_group_topk") == saved.get("moe_router_num_groups"):
+        requirements.pop("moe_router_group_topk", None)  # Choosing every group is no choice.
     for name, allowed in requirements.items():
         if name in saved and saved[name] not in allowed and (routes or name[:4] != "moe_"):
             raise _incomputable(name, saved[name], family, url)

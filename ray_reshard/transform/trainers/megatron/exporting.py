@@ -17,7 +17,9 @@ from ray_reshard.layout.megatron import (
 )
 from ray_reshard.transform.config import with_config
 from ray_reshard.transform.trainers.megatron import arguments, parts, storing
-from ray_reshard.transform.trainers.megatron.configs import Trained, likely_family
+from ray_reshard.transform.trainers.megatron.agreement import require_agreement
+from ray_reshard.transform.trainers.megatron.derived import config_of, likely_family
+from ray_reshard.transform.trainers.megatron.facts import Trained
 from ray_reshard.transform.trainers.megatron.naming import Names, size_in
 from ray_reshard.transform.trainers.megatron.prediction import shared_weights
 from ray_reshard.transform.trainers.megatron.storing import Slices
@@ -68,9 +70,9 @@ def _config(checkpoint: Checkpoint, slices: Slices) -> dict[str, Any]:
     arguments.require_computable(saved, family, url, routes=parts.ROUTER in shown)
     trained = Trained(args, slices, family, url)
     if config is None:
-        config = trained.config()
+        config = config_of(trained)
     else:
-        trained.require_agreement(config)
+        require_agreement(trained, config)
     parts.require_parts(slices, family, config, url)
     if "rotary_interleaved" not in saved:
         log.warning(

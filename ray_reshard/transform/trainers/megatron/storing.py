@@ -81,11 +81,9 @@ def _with_halves_joined(slices: Slices) -> Slices:
 
 
 def layers_differ(slices: Iterable[Key]) -> bool:
-    leaves = defaultdict(set)
-    for key in slices:
-        if key.block == "decoder":
-            leaves[key.layer].add(key.leaf)
-    return len({frozenset(names) for names in leaves.values()}) > 1
+    """Whether some layers have experts and some are dense."""
+    leaves = {key.leaf for key in slices if key.block == "decoder"}
+    return leaves >= {"mlp.linear_fc2.weight", "mlp.router.weight"}
 
 
 def stored(slices: Slices, url: str, *, numbered: bool) -> dict[str, Tensor]:
@@ -116,19 +114,20 @@ def _stacked(tensors: Slices, stack_of: Mapping[Key, Key], url: str) -> Slices:
     for key, tensor in tensors.items():
         number = key.layer if key.expert is None else key.expert
         members[stack_of.get(key, key)][number if key in stack_of else None] = tensor
+    count = max((len(parts) for parts in members.values()), default=0)
     result = {}
     for key, parts in members.items():
         if None in parts:
             result[key] = parts[None]
             continue
         kinds = {(part.shape, part.dtype) for part in parts.values()}
-        if parts.keys() != set(range(len(parts))) or len(kinds) > 1:
+        if parts.keys() != set(range(count)) or len(kinds) > 1:
             raise LayoutError(
                 f"Megatron stores {str(key)!r} as one tensor, so its layers or experts in {url} "
                 "must count from 0 without a gap, and agree in shape and dtype. Select them all, "
                 "or give --dtype."
             )
-        result[key] = remap.stack([parts[number] for number in range(len(parts))])
+        result[key] = remap.stack([parts[number] for number in range(count)])
     return result
 
 

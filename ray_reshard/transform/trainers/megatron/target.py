@@ -1,6 +1,5 @@
 """What --to megatron holds, and which rank's file holds each part."""
 
-import logging
 from dataclasses import replace
 from typing import Any
 
@@ -16,11 +15,10 @@ from ray_reshard.transform.request import Request
 from ray_reshard.transform.selection import without
 from ray_reshard.transform.trainers.megatron import arguments, storing
 from ray_reshard.transform.trainers.megatron.exporting import tied_once
+from ray_reshard.transform.trainers.megatron.facts import EXPERT_COUNTS
 from ray_reshard.transform.trainers.megatron.importing import from_hugging_face
 from ray_reshard.transform.trainers.megatron.naming import size_in
 from ray_reshard.transform.trainers.megatron.storing import Slices
-
-log = logging.getLogger(__name__)
 
 _AXES = ("pp", "ep", "tp")
 _VOCABULARY_MULTIPLE = 128
@@ -135,7 +133,7 @@ def _is_extra_state(name: str) -> bool:
 
 def _require_degrees(mesh: Mesh, checkpoint: Checkpoint, keys: list[Key]) -> None:
     sizes = (checkpoint.config or {}) | arguments.saved_in(checkpoint)
-    experts = size_in(sizes, "num_experts", "num_local_experts", "n_routed_experts")
+    experts = size_in(sizes, *EXPERT_COUNTS)
     if mesh.axes["ep"] > 1 and not any(key.leaf.startswith(megatron.EXPERTS) for key in keys):
         raise LayoutError(f"{checkpoint.url} has no experts. Drop --ep.")
     for axis, count, what in (
