@@ -8,9 +8,10 @@ import types
 import numpy as np
 import pytest
 
+from ray_reshard.core.dtypes import BYTE
 from ray_reshard.core.errors import DamagedCheckpointError, IncompleteCheckpointError, ReshardError
-from ray_reshard.formats.pickles import reader, skimming
-from ray_reshard.formats.pytorch import dcp_listing
+from ray_reshard.formats.pickles import emitter, reader, skimming
+from ray_reshard.formats.pytorch import dcp_listing, dcp_metadata
 from ray_reshard.storage.local import LocalStore
 
 METADATA = "torch.distributed.checkpoint.metadata"
@@ -113,7 +114,7 @@ def test_the_listing_is_what_was_pickled(tmp_path, seed, protocol):
 
 
 def test_most_records_are_taken_as_runs_across_frames_and_batches(tmp_path, skimmed):
-    metadata, rows = random_metadata(4, most=2500, name_parts=[1, 9])  # At most 255 bytes.
+    metadata, rows = random_metadata(3, most=3000, name_parts=[1, 9])  # At most 255 bytes.
     assert rows_of(decode(tmp_path, pickle.dumps(metadata, 4))) == rows
     assert skimmed[0] > 1.8 * len(rows) > 2000
 
@@ -170,6 +171,27 @@ def test_metadata_that_is_cut_short_is_unfinished(tmp_path):
     data = pickle.dumps(random_metadata(0)[0], 4)
     with pytest.raises(IncompleteCheckpointError):
         decode(tmp_path, data[: data.rindex(b"ub", 0, -500)])
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_repeated_records_are_spelt_as_single_ones_are(seed):
+    _, rows = random_metadata(seed, most=900)
+    rows = [(name, number, start, *item) for number, (name, start, _, *item) in enumerate(rows)]
+    before = [str(number) for number in range(37)]  # The next entry of the memo is spelt "%".
+    records = [dcp_metadata.storage_record(*row) for row in rows]
+    repeated = {emitter.Repeated(dcp_metadata.storage_record, rows): None}
+    assert emitter.dumps([before, repeated]) == emitter.dumps([before, dict(records)])
+
+
+def test_written_metadata_is_read_back_as_runs(tmp_path, skimmed):
+    metadata, rows = dcp_metadata.Metadata(), []
+    for name in map(str, range(300)):
+        items = [dcp_metadata.Item(f"__{n}_0.distcp", len(rows) << 24, 9) for n in range(20)]
+        chunks = [dcp_metadata.Chunk((n, 0), (1, 300), item) for n, item in enumerate(items)]
+        metadata.tensors[name] = dcp_metadata.Entry(BYTE, (20, 300), chunks)
+        rows += [(name, start, shape, *item) for start, shape, item in chunks]
+    assert rows_of(decode(tmp_path, dcp_metadata.encode(metadata))) == rows
+    assert skimmed[0] > len(rows)
 
 
 def test_row_keys_order_rows_of_any_size():

@@ -1,7 +1,9 @@
 """Pickles of plain values and stand-ins, with room left for the bytes of shards."""
 
 import struct
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from ray_reshard.core.shard import Shard
@@ -10,6 +12,19 @@ from ray_reshard.formats.pickles.objects import PERSISTENT, Global, Instance
 _SHORT_TUPLES = (b")", b"\x85", b"\x86", b"\x87")
 _ENCODE = Global("_codecs", "encode")
 _SET = Global("builtins", "set")
+_BATCH = 1000  # Entries of a dict. It keeps a reader's stack short.
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Repeated:
+    """Many items of a list, or as a key many entries of a dict, without an object for each.
+
+    `make` turns a row into an item, or into a key and a value. It must use each cell once and
+    in order, and not look at it. Cells are strings, integers and tuples of integers.
+    """
+
+    make: Callable[..., tuple[Any, ...]]
+    rows: Iterable[tuple[Any, ...]]
 
 
 def dumps(value: Any) -> bytes:
@@ -53,6 +68,11 @@ class _Emitter:
             self._add_entries(value)
         elif kind is list:
             self._add_all(b"](", value, b"e")
+        elif kind is Repeated:
+            self._add_repeated(value, b"")
+        elif value is ...:
+            self.done.append(bytes(self.out))
+            self.out.clear()
         elif value is None or kind is bool:
             self.out += b"N" if value is None else b"\x88" if value else b"\x89"
         elif kind is float:
@@ -77,12 +97,38 @@ class _Emitter:
 
     def _add_entries(self, entries: dict[Any, Any]) -> None:
         for number, (key, value) in enumerate(entries.items()):
-            if number % 1000 == 0:  # In batches, which keep a reader's stack short.
+            if number % _BATCH == 0:
                 self.out += b"u(" if number else b"("
-            self.add(key)
-            self.add(value)
+            if type(key) is Repeated:
+                self._add_repeated(key, b"u(")
+            else:
+                self.add(key)
+                self.add(value)
         if entries:
             self.out += b"u"
+
+    def _add_repeated(self, repeated: Repeated, between_batches: bytes) -> None:
+        """The first row puts what all share into the memo, so the rest differ in cells only."""
+        template, recall = b"", self._recall.get
+        for number, row in enumerate(repeated.rows):
+            if number == 0:
+                self._add_all(b"", repeated.make(*row), b"")
+                continue
+            if number % _BATCH == 0:
+                self.out += between_batches
+            template = template or self._template(repeated.make(*[...] * len(row)))
+            cells = [
+                recall(cell) or self._first_mention(cell) if type(cell) is str else _numbers(cell)
+                for cell in row
+            ]
+            self.out += template % tuple(cells)
+
+    def _template(self, values: tuple[Any, ...]) -> bytes:
+        """Return their opcodes as a format, with a field for each Ellipsis."""
+        draft = _Emitter(self._protocol)
+        draft.out, draft._recall = bytearray(), self._recall
+        draft._add_all(b"", (*values, ...), b"")
+        return b"%b".join(part.replace(b"%", b"%%") for part in draft.done if type(part) is bytes)
 
     def _add_instance(self, value: Instance) -> None:
         if value.kind == PERSISTENT:
@@ -106,6 +152,11 @@ class _Emitter:
         put, get, code = (b"q", b"h", "B") if index < 256 else (b"r", b"j", "<I")
         self._recall[value] = get + struct.pack(code, index)
         return opcodes + put + struct.pack(code, index)
+
+
+@lru_cache(maxsize=1 << 14)
+def _numbers(value: int | tuple[int, ...]) -> bytes:
+    return _integer(value) if isinstance(value, int) else dumps(value)[2:-1]
 
 
 def _integer(value: int) -> bytes:

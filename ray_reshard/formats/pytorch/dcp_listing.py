@@ -19,8 +19,8 @@ from ray_reshard.formats.pytorch.expecting import count, counts, expecting, text
 from ray_reshard.formats.pytorch.storages import dtype_of
 from ray_reshard.storage.store import StoredFile
 
-_CHUNK = (chunk_record(Hole.COUNTS, Hole.COUNTS),)
-_STORED = storage_record(Hole.TEXT, Hole.COUNT, Hole.COUNTS, (Hole.TEXT, Hole.COUNT, Hole.COUNT))
+_CHUNK = chunk_record(Hole.COUNTS, Hole.COUNTS)
+_STORED = storage_record(Hole.TEXT, Hole.COUNT, Hole.COUNTS, Hole.TEXT, Hole.COUNT, Hole.COUNT)
 
 
 class Listed(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ray_reshard.core.arrays import Shape
 from ray_reshard.core.dtypes import DType
-from ray_reshard.formats.pickles.emitter import dumps
+from ray_reshard.formats.pickles.emitter import Repeated, dumps
 from ray_reshard.formats.pickles.objects import Global, Instance
 from ray_reshard.formats.pickles.state import Path
 
@@ -46,13 +46,14 @@ class Metadata:
 
 def encode(metadata: Metadata) -> bytes:
     entries: dict[str, Instance] = {}
-    storage: dict[Instance, Instance] = {}
+    stored = (
+        (name, number, start, *item)
+        for name, entry in metadata.tensors.items()
+        for number, (start, _, item) in enumerate(entry.chunks)
+    )
+    storage: dict[Any, Any] = {Repeated(storage_record, stored): None}
     for name, (dtype, shape, chunks) in metadata.tensors.items():
-        boxes = []
-        for number, (start, sizes, item) in enumerate(chunks):
-            boxes.append(chunk_record(start, sizes))
-            index, info = storage_record(name, number, start, item)
-            storage[index] = info
+        boxes = [Repeated(chunk_record, (chunk[:2] for chunk in chunks))]
         properties = _object("TensorProperties")
         properties.state = (Global("torch", dtype.name), _STRIDED, False, _CONTIGUOUS, False)
         entries[name] = _object(
@@ -60,7 +61,7 @@ def encode(metadata: Metadata) -> bytes:
         )
     for name, item in metadata.others.items():
         entries[name] = _object("BytesStorageMetadata")
-        storage[_object("MetadataIndex", fqn=name, index=None)] = _storage_info(item)
+        storage[_object("MetadataIndex", fqn=name, index=None)] = _storage_info(*item)
     root = _object(
         "Metadata",
         state_dict_metadata=entries,
@@ -72,14 +73,15 @@ def encode(metadata: Metadata) -> bytes:
     return dumps(root)
 
 
-def chunk_record(start: Any, shape: Any) -> Instance:
-    return _object("ChunkStorageMetadata", offsets=_size(start), sizes=_size(shape))
+def chunk_record(start: Any, shape: Any) -> tuple[Instance]:
+    """Return a chunk's item in its tensor's `chunks`."""
+    return (_object("ChunkStorageMetadata", offsets=_size(start), sizes=_size(shape)),)
 
 
-def storage_record(name: Any, number: Any, start: Any, item: Any) -> tuple[Instance, Instance]:
+def storage_record(name: Any, number: Any, start: Any, *item: Any) -> tuple[Instance, Instance]:
     """Return a chunk's key and value in `storage_data`."""
     index = _object("MetadataIndex", fqn=name, index=number, offset=_size(start))
-    return index, _storage_info(item)
+    return index, _storage_info(*item)
 
 
 def _object(kind: str, **fields: Any) -> Instance:
@@ -90,6 +92,6 @@ def _size(shape: Shape) -> Instance:
     return Instance(_SIZE, (shape,))
 
 
-def _storage_info(item: Item) -> Instance:
-    fields = dict(zip(("relative_path", "offset", "length"), item, strict=True))
+def _storage_info(file: str, offset: int, length: int) -> Instance:
+    fields = {"relative_path": file, "offset": offset, "length": length}
     return Instance(_STORAGE_INFO, state=fields, new=True)
