@@ -11,19 +11,19 @@ export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER := 0
 export AWS_EC2_METADATA_DISABLED := true
 export MINIO_UPDATE := off
 
-.PHONY: demo test test-interop lint bench tools
+.PHONY: demo test test-interop lint bench bytecode tools
 
-demo: .venv/.runtime
+demo: bytecode
 	rm -rf demo
 	$(RESHARD) convert $(MODEL) demo/tp3 --tp 3
 	$(RESHARD) convert demo/tp3 demo/pp2 --tp 1 --pp 2 --ray local
 	$(RESHARD) convert demo/pp2 demo/merged --to hf
 	$(RESHARD) diff $(MODEL) demo/merged
 
-test: .venv/.test tools
+test: .venv/.test bytecode tools
 	$(BIN)/pytest --ignore tests/interop $(ARGS)
 
-test-interop: .venv-interop/.ready .venv-mindspore/.ready tools
+test-interop: .venv-interop/.ready .venv-mindspore/.ready bytecode tools
 	.venv-interop/bin/python -m pytest tests/interop $(ARGS)
 
 lint: .venv/.test
@@ -31,14 +31,16 @@ lint: .venv/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/.test .venv-interop/.ready .venv-mindspore/.ready tools
+bench: .venv/.test .venv-interop/.ready .venv-mindspore/.ready bytecode tools
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # Without bytecode, every start takes about three times as long.
+bytecode: .venv/.runtime
+	@$(BIN)/python -m compileall -q ray_reshard
+
 .venv/.runtime: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --compile --editable .
-	$(BIN)/python -m compileall -q ray_reshard
 	touch $@
 
 .venv/.test: .venv/.runtime

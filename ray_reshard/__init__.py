@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ray_reshard.api.plan import Plan, plan
     from ray_reshard.api.verify import Verification, verify
     from ray_reshard.core.errors import ReshardError
+    from ray_reshard.jobs.report import RunReport
     from ray_reshard.jobs.run import run
 
 __version__ = "0.1.0"
@@ -25,6 +26,7 @@ __all__ = [
     "Plan",
     "Report",
     "ReshardError",
+    "RunReport",
     "Verification",
     "clean",
     "convert",
@@ -45,6 +47,7 @@ _MODULES = {
     "Plan": "api.plan",
     "Report": "api.convert",
     "ReshardError": "core.errors",
+    "RunReport": "jobs.report",
     "Verification": "api.verify",
     "run": "jobs.run",
 }

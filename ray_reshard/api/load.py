@@ -51,7 +51,7 @@ def load(
             raise UsageError(f"rank is {rank}, but the layout has ranks 0 to {ranks - 1}.")
         with resources_for(options, silent) as resources:
             check_comparisons(checkpoint, resources)
-        shards = arrangement.shards_by_rank()[rank or 0]
+        shards = arrangement.shards_of(rank or 0)
         arrays = read_arrays(shards, checkpoint.sources, checkpoint.predictions, resources.memory)
         return {shard.name: array for shard, array in zip(shards, arrays, strict=True)}
 

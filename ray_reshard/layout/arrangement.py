@@ -1,6 +1,6 @@
 """A checkpoint with a placement for every tensor: what a writer turns into files."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -49,14 +49,25 @@ class Arrangement:
         That is the source's order, so that tasks read each range once, but with wider dtypes
         first, so that every tensor of a packed file is aligned.
         """
-        tensors = self.checkpoint.tensors
         ranks: list[list[Shard]] = [[] for _ in range(self.mesh.size)]
+        for name, tensor, selections in self._in_file_order():
+            for rank, selection in selections:
+                ranks[rank].append(Shard(name, tensor, selection))
+        return ranks
+
+    def shards_of(self, rank: int) -> list[Shard]:
+        return [
+            Shard(name, tensor, selection)
+            for name, tensor, selections in self._in_file_order()
+            for holder, selection in selections
+            if holder == rank
+        ]
+
+    def _in_file_order(self) -> Iterator[tuple[str, Tensor, tuple[tuple[int, Selection], ...]]]:
+        tensors = self.checkpoint.tensors
         for name in sorted(tensors, key=lambda name: -tensors[name].dtype.size):
             selections = self.selections(name)
-            stored_name, tensor = self.stored_names.get(name, name), self.padded(name)
-            for rank, selection in selections:
-                ranks[rank].append(Shard(stored_name, tensor, selection))
-        return ranks
+            yield self.stored_names.get(name, name), self.padded(name), selections
 
 
 class Layout(Protocol):

@@ -2,10 +2,13 @@
 
 import subprocess
 import sys
+import time
+from pathlib import Path
 
 import pytest
 
 import ray_reshard
+from ray_reshard.runtime.executor import open_executor
 from tests.support.command import run
 from tests.support.llama import files_of, save_llama
 from tests.support.tensors import assert_same_bits, load_whole
@@ -69,3 +72,28 @@ def test_a_cluster_converts_between_buckets_with_the_drivers_settings(cluster, t
     assert "Equal" in run("diff", source, s3.url("tp4"), "--ray", cluster.address).stdout
     ray_reshard.convert(s3.url("tp4"), tmp_path / "whole")
     assert_same_bits(load_whole(tmp_path / "whole"), model[1])
+
+
+def job_of(function):
+    function.memory = 1 << 20
+    return function
+
+
+def test_workers_are_sent_the_package(cluster):
+    with open_executor(cluster.address) as executor:
+        (path,) = executor.run([job_of(lambda: sys.path)], 1)
+    (sent,) = {folder for folder in path if "py_modules_files" in folder}
+    assert Path(sent, "ray_reshard/runtime/kernel.py").exists()
+
+
+def test_a_stalled_task_is_repeated_on_another_node_and_counts_once(cluster, tmp_path):
+    def stalling_once():
+        try:
+            (tmp_path / "begun").touch(exist_ok=False)
+        except FileExistsError:
+            return "repeated"
+        time.sleep(3600)
+
+    with open_executor(cluster.address) as executor:
+        results = list(executor.run([job_of(stalling_once), job_of(lambda: "quick")], 1))
+    assert sorted(results) == ["quick", "repeated"]

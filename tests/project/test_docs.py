@@ -1,0 +1,152 @@
+"""The manual's commands run, on small stand-ins for the checkpoints that they name."""
+
+import json
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import ray_reshard
+from tests.support import models
+from tests.support.command import run
+from tests.support.shared import shared_path
+from tests.support.tensors import save_file
+
+ROOT = Path(__file__).resolve().parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+def blocks(language, starting):
+    return [
+        pytest.param(text, id=f"{page.relative_to(ROOT)}-{number}")
+        for page in PAGES
+        for number, text in enumerate(
+            re.findall(f"```{language}\n(.*?)```", page.read_text(), re.S)
+        )
+        if text.startswith(starting)
+    ]
+
+
+def save_model(path, tensors, config):
+    save_file(path / "model.safetensors", tensors)
+    (path / "config.json").write_text(json.dumps(config))
+
+
+def llama(path):
+    """With the sizes of the reference checkpoints, and finite values."""
+    tensors, config = models.llama(hidden=32, ffn=80)
+    save_model(path, {name: np.ones_like(array) for name, array in tensors.items()}, config)
+
+
+def experts():
+    tensors, config = models.mixture()
+    norms = {f"model.layers.0.self_attn.{side}_norm.weight": (4,) for side in "qk"}
+    return tensors | models.arrays(norms), config | {"num_experts_per_tok": 2}
+
+
+def mixture(path):
+    save_model(path, *experts())
+
+
+def converted(model=llama, **options):
+    def make(path):
+        model(original := path.with_name(f"{path.name}-original"))
+        ray_reshard.convert(original, path, **options)
+
+    return make
+
+
+def quantised(path):
+    tensors, config = experts()
+    name = "model.layers.0.mlp.experts.0.up_proj.weight"
+    tensors[name] = np.ones(tensors[name].shape, ml_dtypes.float8_e4m3fn)
+    tensors[f"{name}_scale_inv"] = np.ones((1, 1), np.float32)
+    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    save_model(path, tensors, config)
+
+
+def trainer(path):
+    converted(to="dcp", fsdp=2)(path.with_name("distributed"))
+    shutil.copytree(path.with_name("distributed"), path / "pytorch_model_fsdp_0")
+
+
+def first_layout_of_the_manual(path):
+    path.write_text(re.search("```yaml\n(.*?)```", (ROOT / "docs/layouts.md").read_text(), re.S)[1])
+
+
+def bare_ranks(path):
+    first_layout_of_the_manual(Path("layout.yaml"))
+    converted(layout="layout.yaml")(path)
+    (path / "manifest.json").unlink()
+    shutil.rmtree(path / ".ray-reshard")
+
+
+def reference(relative):
+    return lambda path: path.symlink_to(shared_path(f"fixtures/{relative}"))
+
+
+STAND_INS = {
+    **dict.fromkeys(["checkpoint", "base-model", "llama", "llama-70b", "Llama-3.1-8B"], llama),
+    "models/Llama-3.1-8B": llama,
+    **dict.fromkeys(["checkpoint-500", "trainer-run/checkpoint-500"], trainer),
+    **dict.fromkeys(["shards", "bare-ranks"], bare_ranks),
+    "layout.yaml": first_layout_of_the_manual,
+    **dict.fromkeys(["Qwen3-30B-A3B", "models/Qwen3-30B-A3B"], mixture),
+    **dict.fromkeys(["DeepSeek-V3", "models/DeepSeek-V3"], quantised),
+    "checkpoint/step-1000": converted(to="torchtitan"),
+    "global_step_100/actor": reference("torch/verl_fsdp2_3ranks/src"),
+    "verl-run/global_step_100/actor": reference("torch/verl_fsdp2_3ranks/src"),
+    "deepspeed-run": reference("torch/deepspeed_zero3_3ranks/src"),
+    "runs/llama": converted(to="megatron", tp=2, pp=2),
+    "runs/qwen3-moe": converted(mixture, to="megatron", ep=2),
+    "run/step_1000": reference("torch/dcp_fsdp2_3ranks_adamw/src"),
+    "run/step_100": reference("paddle/dcp_mesh2x2_pp_uneven/src"),
+    "run/engine": reference("paddle/static_mesh2x2_bf16/src"),
+    "next": reference("paddle/static_mesh2x2_bf16/src"),
+    "run/checkpoints": reference("mindspore/dp_mp_both_dims/src"),
+    "run/strategy.ckpt": reference("mindspore/dp_mp_both_dims/src/strategy.ckpt"),
+    "serve_strategy.ckpt": reference("mindspore/dp_mp_both_dims/src/strategy.ckpt"),
+}
+
+
+def provide(arguments):
+    for argument in arguments:
+        path = Path(argument if argument in STAND_INS else argument.partition("/")[0])
+        if str(path) in STAND_INS and not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            STAND_INS[str(path)](path)
+
+
+@pytest.mark.parametrize("block", blocks("sh", "ray-reshard"))
+def test_commands_succeed(block, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for line in block.replace("\\\n", "").splitlines():
+        _, command, *arguments = shlex.split(line, comments=True)
+        if command == "convert":
+            # Lines that share a target are alternatives.
+            shutil.rmtree(arguments[1], ignore_errors=True)
+        provide(arguments[:1] + arguments[2:] if command == "convert" else arguments)
+        assert run(command, *arguments).stdout
+
+
+@pytest.mark.parametrize("block", blocks("python", "import"))
+def test_python_examples_run(block, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    provide(["checkpoint"])
+    names = {}
+    exec(block, names)
+    assert names.keys() & {"weights", "converter"}
+
+
+def test_links_lead_somewhere_and_the_readme_lists_every_page():
+    linked = set()
+    for page in PAGES:
+        for link in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
+            assert (page.parent / link).exists(), f"{page.name} links to {link}"
+            if page.name in ("README.md", "formats.md"):
+                linked.add((page.parent / link).resolve())
+    assert set(PAGES[1:]) <= linked
