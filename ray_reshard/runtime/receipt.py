@@ -1,10 +1,8 @@
 """Whether a target is finished, from the target alone."""
 
 from ray_reshard.runtime.target import Target
-from ray_reshard.storage.state import RECEIPT, Receipt, State
+from ray_reshard.storage.state import Receipt, State
 from ray_reshard.storage.store import Store
-
-__all__ = ["RECEIPT", "Receipt", "finished_receipt"]
 
 
 def finished_receipt(store: Store, url: str) -> Receipt | None:

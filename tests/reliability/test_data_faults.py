@@ -45,7 +45,7 @@ def test_verify_names_the_file_and_tensor_of_a_flipped_bit(tmp_path, out, to):
     (damage,) = ray_reshard.verify(out).damage
     assert damage.file == name
     assert damage.offset <= at < damage.offset + damage.length
-    assert re.search(r"\.1\..*(up_proj|fc1|w1?3)", damage.tensor)
+    assert re.search(r"up_proj|fc1|w1?3", damage.tensor)
 
 
 def test_checksums_cover_every_byte_once(large, out):

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import time
 
+import numpy as np
 import pytest
 
 import ray_reshard
@@ -14,6 +15,8 @@ from tests.support.command import COMMAND, run
 from tests.support.drivers import Driver, Trap, wait_for
 from tests.support.llama import files_of
 from tests.support.places import converted, keys_of, open_uploads, visible
+from tests.support.tensors import assert_same_bits, load_whole
+from tests.support.torch_files import save_dcp
 
 MIB = 1 << 20
 ONE_BY_ONE = {"tp": 2, "memory": "10MiB"}
@@ -99,6 +102,7 @@ def test_clean_aborts_our_uploads_and_no_one_elses(small, s3, proxy, moment):
 def test_a_signal_ends_with_one_line_and_a_journal(tmp_path, large, s3, proxy, number):
     def fault(request):
         if request.is_part and request.sent > MIB and len(large_parts(proxy)) == 3:
+            time.sleep(0.3)  # For the driver to hear of the parts before this one.
             process.send_signal(number)
 
     proxy.fault = fault
@@ -203,3 +207,14 @@ def test_a_store_without_parts_resumes_too(tmp_path, small, monkeypatch):
 
 def refuse(*arguments):
     raise PermissionError
+
+
+def test_a_run_that_had_to_plan_again_is_recognised(tmp_path, out, monkeypatch, caplog):
+    monkeypatch.setattr("ray_reshard.formats.pytorch.dcp_reader.MAX_CHUNKS_CHECKED_AHEAD", 1)
+    weight = np.arange(48, dtype=np.float32).reshape(8, 6)
+    chunks = [((0, 0), np.asfortranarray(weight[:4])), ((4, 0), weight[4:])]
+    source = save_dcp(tmp_path / "dcp", {"w": (weight.shape, chunks)})
+    ray_reshard.convert(source, out)
+    assert "Planning again" in caplog.text
+    assert ray_reshard.convert(source, out).already_done
+    assert_same_bits(load_whole(out), {"w": weight})
