@@ -92,7 +92,7 @@ def test_a_stalled_task_is_repeated_on_another_node_and_counts_once(cluster, tmp
             (tmp_path / "begun").touch(exist_ok=False)
         except FileExistsError:
             return "repeated"
-        time.sleep(3600)
+        return time.sleep(3600)
 
     with open_executor(cluster.address) as executor:
         results = list(executor.run([job_of(stalling_once), job_of(lambda: "quick")], 1))
