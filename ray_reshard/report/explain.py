@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ray_reshard.core.arrays import Shape
 from ray_reshard.core.checkpoint import Checkpoint
+from ray_reshard.core.sizes import counted
 from ray_reshard.layout.arrangement import Arrangement
 from ray_reshard.layout.redistribution.infer import redistribute
 from ray_reshard.layout.redistribution.steps import Steps
@@ -77,7 +78,7 @@ def _lines(explanation: Explanation) -> Iterator[str]:
     yield from map(wording.printable, patterns[:_MOST_PATTERNS])
     if len(patterns) > _MOST_PATTERNS:
         yield f"and {len(patterns) - _MOST_PATTERNS:,} more"
-    count = wording.counted(len(explanation.tensors), "tensor")
+    count = counted(len(explanation.tensors), "tensor")
     yield f"  {count} of {explanation.dtype} {list(explanation.shape)}"
     yield f"  From: {explanation.source}"
     yield f"  To:   {explanation.target}"

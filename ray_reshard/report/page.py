@@ -10,7 +10,7 @@ from string import Template
 from typing import Any
 
 from ray_reshard.core.checkpoint import Checkpoint
-from ray_reshard.core.sizes import format_size
+from ray_reshard.core.sizes import counted, format_size
 from ray_reshard.layout.arrangement import Arrangement
 from ray_reshard.layout.redistribution.cut import Cut
 from ray_reshard.layout.redistribution.steps import total_bytes
@@ -29,7 +29,7 @@ def render(source: Checkpoint, arrangement: Arrangement, totals: Mapping[str, in
     changes = [change for group in groups for change in group.changes]
     last = max((int(change.source.rank.max(initial=0)) for change in changes), default=0)
     source_ranks = max(last + 1, source.mesh.size if source.mesh else 1)
-    cut = source.mesh or wording.counted(source_ranks, "rank")
+    cut = source.mesh or counted(source_ranks, "rank")
     explained = sorted(((explain_group(group), group.example) for group in groups), key=_busiest)
     data = {
         "url": source.url,
@@ -72,7 +72,7 @@ def _busiest(pair: tuple[Explanation, Change]) -> int:
 
 def _card(explanation: Explanation, change: Change) -> dict[str, Any]:
     stored = int(change.target.sizes.sum()) * change.dtype.size * len(explanation.tensors)
-    count, shown = wording.counted(len(explanation.tensors), "tensor"), _dimensions(change)
+    count, shown = counted(len(explanation.tensors), "tensor"), _dimensions(change)
     notes = list(explanation.notes)
     if len(explanation.shape) > 2:
         notes.append(f"The pictures show dimensions {shown[0]} and {shown[1]}.")
