@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import msgspec
 
 from ray_reshard.core.errors import UsageError, some_names
+from ray_reshard.core.limits import MAX_FILE_BYTES
 from ray_reshard.core.sizes import parse_size
 from ray_reshard.formats.entries import Writer
 from ray_reshard.formats.table import WRITERS
@@ -83,5 +84,6 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
 
     @property
     def shard_bytes(self) -> int:
-        size = self.max_shard_size
-        return DEFAULT_SHARD_SIZE if size is None else parse_size(size, "--max-shard-size")
+        if self.max_shard_size is None:
+            return MAX_FILE_BYTES if self.writer.one_file else DEFAULT_SHARD_SIZE
+        return parse_size(self.max_shard_size, "--max-shard-size")

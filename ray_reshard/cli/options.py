@@ -58,7 +58,11 @@ target_options = _all_of(
     click.option("--dequantize", is_flag=True, help="Apply fp8 scales, and write --dtype."),
     click.option("--include", multiple=True, metavar="GLOB", help="Take only these tensors."),
     click.option("--exclude", multiple=True, metavar="GLOB", help="Leave these tensors out."),
-    click.option("--max-shard-size", metavar="SIZE", help="Per file of whole tensors [5GB]."),
+    click.option(
+        "--max-shard-size",
+        metavar="SIZE",
+        help="Per file of whole tensors [5GB; for torch, one file].",
+    ),
 )
 
 executor_options = _all_of(

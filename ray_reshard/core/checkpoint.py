@@ -41,6 +41,8 @@ class Checkpoint:
     """The torch.save bytes of items that are no tensors. A name may be in `values` as well."""
     skipped: dict[str, str] = field(default_factory=dict)
     """What the source holds and no target can, each with the reason."""
+    absent: dict[str, str] = field(default_factory=dict)
+    """Tensors that should be there and are not, with the reason. Each must be excluded."""
     paths: dict[str, tuple[str | int, ...]] = field(default_factory=dict)
     """The keys that lead to a flat name in the nested state, where it was nested."""
     side_files: dict[str, Tensor] = field(default_factory=dict)

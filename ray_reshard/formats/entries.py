@@ -1,6 +1,6 @@
 """What a format declares in the table, and what its reader and writer are given."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, Literal
@@ -76,8 +76,9 @@ class LayoutReader:
 class Writer:
     """`files` and `markers` match the paths of the format's own files, for --overwrite.
 
-    What `holds` lacks is left out of the target with a warning. Side files are added to the
-    writer's files, unless it has one of the same name.
+    What `holds` lacks is left out of the target with a warning, but for the names that
+    `some_values` returns. Side files are added to the writer's files, unless it has one of the
+    same name. With `one_file`, whole tensors go in one file unless --max-shard-size is given.
     """
 
     name: str
@@ -86,6 +87,8 @@ class Writer:
     markers: str
     sharded: bool
     holds: tuple[Literal["values", "opaque"], ...] = ()
+    some_values: Callable[[Checkpoint], Collection[str]] | None = None
+    one_file: bool = False
 
     @property
     def write(self) -> Callable[[Arrangement, WriteOptions], list[FileImage]]:

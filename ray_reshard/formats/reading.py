@@ -1,5 +1,6 @@
 """Recognising a source and reading its metadata."""
 
+import logging
 import re
 
 from ray_reshard.core.checkpoint import Checkpoint
@@ -22,8 +23,10 @@ from ray_reshard.storage.folder import Folder
 from ray_reshard.storage.state import FOLDER, unfinished, unfinished_run
 from ray_reshard.storage.store import Store, StoredFile
 
+log = logging.getLogger(__name__)
+
 # Naming one of these means its folder.
-DESCRIBES_FOLDER = re.compile(r".*\.index\.json|manifest\.json|.*\.metadata")
+DESCRIBES_FOLDER = re.compile(r".*\.index\.json|manifest\.json|.*\.metadata|.*\.pdattr")
 
 
 def read_layout(file: StoredFile) -> Layout:
@@ -88,7 +91,10 @@ def _read_file(file: StoredFile, options: ReadOptions) -> Checkpoint:
             f"{file.url} has no suffix of a known checkpoint format. "
             "Name the checkpoint's folder, or a file such as model.safetensors."
         )
-    return reader.read(file)
+    checkpoint = reader.read(file)
+    if re.search(r"(rank[-_]?|_dist|^shard-)\d+", file.name):
+        log.warning("%s is named like one rank's file. Its tensors are taken as whole.", file.url)
+    return checkpoint
 
 
 def _no_checkpoint(folder: Folder) -> IncompleteCheckpointError:
@@ -99,6 +105,6 @@ def _no_checkpoint(folder: Folder) -> IncompleteCheckpointError:
         )
     return IncompleteCheckpointError(
         f"{folder.url} is no checkpoint in a known format: it holds {some_names(names)}. If its "
-        "save has finished, name the folder with the weights, or describe files of ranks with "
-        "--source-layout."
+        "save has finished, name the folder or the file with the weights, or describe files of "
+        "ranks with --source-layout."
     )

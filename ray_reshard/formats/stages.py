@@ -1,7 +1,7 @@
 """What Paddle and MindSpore share: each rank describes only its own pipeline stage."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from ray_reshard.core.checkpoint import Checkpoint, Comparison
 from ray_reshard.core.errors import DamagedCheckpointError
@@ -18,6 +18,15 @@ def other_ranks(file: StoredFile) -> list[StoredFile]:
     folder = Folder.open(file.store, file.url.rpartition("/")[0] or "/")
     matches = folder.matching(rf"{re.escape(named[1])}\d+{re.escape(named[2])}")
     return [other for _, other in matches if other.name != file.name]
+
+
+def note_absent(
+    checkpoint: Checkpoint, names: Sequence[str], optional: Container[str], origin: str
+) -> None:
+    """Record what a strategy lists and no file holds. Only the `optional` may pass unasked."""
+    reason = f"{origin} lists such a tensor, but no rank's file holds it"
+    checkpoint.skipped |= dict.fromkeys(names, reason)
+    checkpoint.absent |= {name: reason for name in names if name not in optional}
 
 
 def add_copies(

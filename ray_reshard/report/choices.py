@@ -9,7 +9,7 @@ import numpy as np
 
 from ray_reshard.core.arrays import Ints, Shape, ints
 from ray_reshard.core.checkpoint import Checkpoint
-from ray_reshard.core.errors import LayoutError
+from ray_reshard.core.errors import LayoutError, UnsupportedError
 from ray_reshard.layout.arrangement import Arrangement
 from ray_reshard.layout.norm_strategies import divisors
 from ray_reshard.transform.degrees import PresetLayouts
@@ -108,8 +108,8 @@ class Chooser:
     def preset(self) -> PresetLayouts | LayoutError:
         try:
             return preset_layouts(self._source, self._request)
-        except LayoutError as error:
-            return error
+        except (LayoutError, UnsupportedError) as error:  # --fsdp needs no preset, and may work.
+            return LayoutError(str(error))
 
     def _loads(self, tp: int, pp: int, ep: int, fsdp: int) -> Ints:
         if tp == pp == ep == 1:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from ray_reshard.core.checkpoint import Checkpoint
-from ray_reshard.core.errors import UsageError, some_names
+from ray_reshard.core.errors import IncompleteCheckpointError, UsageError, some_names
 from ray_reshard.layout.patterns import FirstMatch
 
 log = logging.getLogger(__name__)
@@ -13,9 +13,15 @@ log = logging.getLogger(__name__)
 
 def select(checkpoint: Checkpoint, include: Sequence[str], exclude: Sequence[str]) -> Checkpoint:
     """Plain values, such as the step, stay unless they are excluded."""
+    included, excluded = FirstMatch(include or ["*"]), FirstMatch(exclude)
+    if lost := [n for n in checkpoint.absent if included(n) is not None and excluded(n) is None]:
+        raise IncompleteCheckpointError(
+            f"{checkpoint.url} lacks {some_names(lost)}: {checkpoint.absent[lost[0]]}. The files "
+            "may be truncated, or from another save: copy them again. If it was left out on "
+            "purpose, say so with --exclude."
+        )
     if not (include or exclude):
         return checkpoint
-    included, excluded = FirstMatch(include or ["*"]), FirstMatch(exclude)
     tensors = checkpoint.tensors
     unwanted = {name for name in tensors if included(name) is None or excluded(name) is not None}
     if tensors and len(unwanted) == len(tensors):
@@ -23,7 +29,7 @@ def select(checkpoint: Checkpoint, include: Sequence[str], exclude: Sequence[str
             f"--include and --exclude select no tensor of {checkpoint.url}, which has "
             f"{some_names(tensors)}. A glob must match the whole name; `*` crosses dots."
         )
-    names = [*tensors, *checkpoint.values, *checkpoint.opaque]
+    names = [*tensors, *checkpoint.values, *checkpoint.opaque, *checkpoint.absent]
     for option, globs, matcher in (("include", include, included), ("exclude", exclude, excluded)):
         for place, glob in enumerate(globs):
             if not any(matcher.matches(place, name) for name in names):

@@ -12,6 +12,7 @@ import ray_reshard
 from tests.support import mindspore_files as ms
 from tests.support.shared import shared_path
 from tests.support.tensors import assert_same_bits, load_file, load_whole, save_file
+from tests.support.torch_files import save
 
 PYTHON = Path(__file__).parents[2] / ".venv-mindspore/bin/python"
 SCRIPT = Path(__file__).parent / "scripts/mindspore_peer.py"
@@ -84,6 +85,9 @@ def work(tmp_path_factory):
     adam = shared_path("fixtures/mindspore/optimizer_shard_adam/src")
     ray_reshard.convert(adam, root / "adam", to="mindspore", layout=adam / "strategy.json")
     jobs.append(job(root / "adam", root / "adam merged", root / "adam/strategy.ckpt"))
+    numbers = save(root / "numbers.pt", {"w": TENSORS["w"], "epoch": 3, "lr": 0.1, "warm": True})
+    ray_reshard.convert(numbers, root / "numbers", to="mindspore", fsdp=2)
+    jobs.append(job(root / "numbers", root / "numbers merged", root / "numbers/strategy.ckpt"))
     (root / "jobs.json").write_text(json.dumps(jobs))
     subprocess.run([PYTHON, SCRIPT, root / "jobs.json"], cwd=root, check=True)
     return root
@@ -105,6 +109,12 @@ def test_mindspore_merges_our_ranks_by_our_strategy(name, work):
 def test_mindspore_merges_optimizer_shards_written_under_its_own_strategy(work):
     expected = load_file(shared_path("fixtures/mindspore/optimizer_shard_adam/full.safetensors"))
     assert_same_bits(loaded(work / "adam merged"), expected)
+
+
+def test_mindspore_carries_our_plain_numbers_through_a_merge(work):
+    merged = loaded(work / "numbers merged")
+    assert [merged[name].item() for name in ("epoch", "lr", "warm")] == [3, 0.1, True]
+    assert merged["w"].tobytes() == TENSORS["w"].tobytes()
 
 
 def test_mindspore_loads_every_dtype(work):

@@ -89,6 +89,16 @@ def test_a_reference_checkpoint_loads_after_a_reshard_or_straight_from_its_file(
     assert_same_bits(load_state_dict(tmp_path / "out", expected), expected)
 
 
+def test_plain_values_do_not_disturb_the_engines_loader(tmp_path):
+    case = shared_path("fixtures/torch/dcp_fsdp2_3ranks_adamw")
+    expected = load_file(case / "full.safetensors")
+    ray_reshard.convert(case / "src", tmp_path / "out", to="paddle-static", fsdp=2)
+    arrays, attrs = DistributedSaver().load(str(tmp_path / "out/model"))
+    assert arrays["optim.param_groups.0.betas"][0].shape == (2,)
+    whole = {name: pd.attr([1], [-1] * array.ndim) for name, array in expected.items()}
+    assert_same_bits(PaddleConverter(arrays, attrs, whole).convert(), expected)
+
+
 def as_paddle(array):
     return paddle.to_tensor(array.view(np.uint16) if array.dtype == ml_dtypes.bfloat16 else array)
 

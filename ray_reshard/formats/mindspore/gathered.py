@@ -1,20 +1,42 @@
 """Telling shards from the gathered whole tensors that `integrated_save` leaves in every rank.
 
-No metadata shows which it is. One tensor may have equal shards by chance, as zeros do, but the
-save gathers all of them or none, so a single differing byte proves that the files hold shards.
+No metadata shows which it is, and MindSpore decides it for each parameter. One differing byte
+proves that a tensor is cut. Equal shards prove nothing if they repeat one number, as a new bias
+or moment does, so those follow the other tensors. Any other equal shards stop the run.
 """
 
+import logging
 from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import partial
 
 from ray_reshard.core import remap
 from ray_reshard.core.checkpoint import Checkpoint, Comparison
 from ray_reshard.core.dtypes import BYTE
+from ray_reshard.core.errors import DamagedCheckpointError, some_names
 from ray_reshard.core.tensor import Tensor
+from ray_reshard.storage.store import StoredFile
 
-_PROBES, _PROBE_BYTES = 8, 4096
+log = logging.getLogger(__name__)
 
-Pair = tuple[Tensor, Tensor]
-"""Two local tensors that the strategy calls different parts of one tensor."""
+_PROBE_BYTES = 4096
+_IF_SHARDS = "describe the files with a layout file in --source-layout"
+
+
+@dataclass(frozen=True, slots=True)
+class Doubt:
+    """A tensor that the strategy cuts into `parts`, and whose global shape nothing records."""
+
+    name: str
+    parts: list[Tensor]
+    joined: Tensor
+
+
+class _Look(Enum):
+    DIFFERENT = auto()
+    CONSTANT = auto()
+    EQUAL = auto()
 
 
 def advice(first_file: str) -> str:
@@ -25,21 +47,72 @@ def advice(first_file: str) -> str:
 
 
 def require_shards(
-    checkpoint: Checkpoint, pairs: dict[str, list[Pair]], origin: str, first_file: str
+    checkpoint: Checkpoint, doubts: Sequence[Doubt], origin: str, first_file: StoredFile
 ) -> None:
-    """Stop the run unless a pair differs. A few small reads nearly always settle it."""
-    flat = [pair for of_tensor in pairs.values() for pair in of_tensor if pair[0].size]
-    probes = flat[:: -(-len(flat) // _PROBES) or 1]
-    if not flat or any(_head(checkpoint, a) != _head(checkpoint, b) for a, b in probes):
-        return
+    """A few small reads nearly always settle a tensor. The rest are compared before the commit."""
+    doubts = [doubt for doubt in doubts if doubt.joined.size]
+    by_look: dict[_Look, list[Doubt]] = {look: [] for look in _Look}
+    for doubt, look in zip(
+        doubts, first_file.store.map(partial(_probe, checkpoint), doubts), strict=True
+    ):
+        by_look[look].append(doubt)
+    if by_look[_Look.DIFFERENT]:
+        checkpoint.comparisons += [_must_differ(doubt, origin) for doubt in by_look[_Look.EQUAL]]
+        if constant := [doubt.name for doubt in by_look[_Look.CONSTANT]]:
+            log.warning(
+                "%s looks like one number repeated on every rank. It is joined as %s says, since "
+                "other tensors are stored as shards.",
+                *(some_names(constant), origin),
+            )
+    elif doubts:
+        problem = (
+            f"{origin} says that {doubts[0].name!r} is cut, but it and every other cut tensor look "
+            f"the same on all ranks of {checkpoint.url}, so the files may hold whole tensors. "
+            f"{advice(first_file.url)} If they are equal shards, {_IF_SHARDS}."
+        )
+        if by_look[_Look.EQUAL]:
+            raise DamagedCheckpointError(problem)
+        pairs = [(doubt.parts[0], other) for doubt in doubts for other in doubt.parts[1:]]
+        first, second = (_bytes(side) for side in zip(*pairs, strict=True))
+        checkpoint.comparisons.append(Comparison(first, second, problem, equal=False))
+
+
+def _must_differ(doubt: Doubt, origin: str) -> Comparison:
+    repeated = doubt.parts[0]
+    for axis, length in enumerate(doubt.joined.shape):
+        repeated = remap.concatenate([repeated] * (length // repeated.shape[axis]), axis)
     problem = (
-        f"{origin} says that {next(iter(pairs))!r} is cut, but it and every other cut tensor have "
-        f"the same bytes on all ranks of {checkpoint.url}, so the files may hold whole tensors. "
-        f"{advice(first_file)} If they are equal shards, describe them with a layout file in "
-        "--source-layout."
+        f"{origin} says that {doubt.name!r} is cut, and other tensors are, but this one has the "
+        "same bytes on all ranks. It may be a whole tensor that integrated_save gathered. Leave "
+        f"it out with --exclude, or say which it is: {_IF_SHARDS}."
     )
-    first, second = (_bytes(side) for side in zip(*flat, strict=True))
-    checkpoint.comparisons.append(Comparison(first, second, problem, equal=False))
+    return Comparison(doubt.joined, repeated, problem, equal=False)
+
+
+def _probe(checkpoint: Checkpoint, doubt: Doubt) -> _Look:
+    """Compare the first and the last part at their middle and their ends."""
+    first, last = (_bytes([part]) for part in (doubt.parts[0], doubt.parts[-1]))
+    length, width = min(_PROBE_BYTES, first.size), doubt.joined.dtype.size
+    end = first.size - length
+    seen = bytearray()
+    for start in dict.fromkeys((end // 2 // width * width, 0, end)):
+        stretch = _read(checkpoint, first, start, length)
+        if stretch != _read(checkpoint, last, start, length):
+            return _Look.DIFFERENT
+        seen += stretch
+    return _Look.CONSTANT if seen[width:] == seen[:-width] else _Look.EQUAL
+
+
+def _read(checkpoint: Checkpoint, data: Tensor, start: int, length: int) -> bytearray:
+    result = bytearray()
+    for source, offset, size in _runs(remap.narrow(data, 0, start, start + length)):
+        reader, part = checkpoint.sources[source].open(), bytearray(size)
+        try:
+            reader.read_into(offset, memoryview(part))
+        finally:
+            reader.close()
+        result += part
+    return result
 
 
 def _runs(local: Tensor) -> list[tuple[int, int, int]]:
@@ -48,19 +121,6 @@ def _runs(local: Tensor) -> list[tuple[int, int, int]]:
     pieces = pieces.take(pieces.start[:, 0].argsort())
     lengths = (pieces.stop - pieces.start)[:, 0] * local.dtype.size
     return list(zip(pieces.source.tolist(), pieces.offset.tolist(), lengths.tolist(), strict=True))
-
-
-def _head(checkpoint: Checkpoint, local: Tensor) -> bytearray:
-    head = bytearray()
-    for source, offset, length in _runs(local):
-        if part := bytearray(min(length, _PROBE_BYTES - len(head))):
-            reader = checkpoint.sources[source].open()
-            try:
-                reader.read_into(offset, memoryview(part))
-            finally:
-                reader.close()
-            head += part
-    return head
 
 
 def _bytes(tensors: Sequence[Tensor]) -> Tensor:

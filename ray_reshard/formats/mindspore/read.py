@@ -3,6 +3,7 @@
 import logging
 import operator
 from collections import defaultdict
+from collections.abc import Collection
 
 from ray_reshard.core.arrays import Shape
 from ray_reshard.core.checkpoint import Checkpoint
@@ -24,7 +25,7 @@ from ray_reshard.formats.mindspore.layout import StrategyLayout, agreed_layout, 
 from ray_reshard.formats.mindspore.records import read_ckpt, unsupported_dtype
 from ray_reshard.formats.reading import read_rule_layout
 from ray_reshard.formats.safetensors.header import read_header
-from ray_reshard.formats.stages import add_copies
+from ray_reshard.formats.stages import add_copies, note_absent
 from ray_reshard.layout.grid import mesh_on
 from ray_reshard.layout.join import join
 from ray_reshard.layout.rules import RuleLayout
@@ -32,6 +33,8 @@ from ray_reshard.storage.folder import Folder
 from ray_reshard.storage.store import StoredFile
 
 log = logging.getLogger(__name__)
+
+_COUNTERS = ("global_step", "learning_rate", "step", "beta1_power", "beta2_power")
 
 
 def read(folder: Folder, options: ReadOptions) -> Checkpoint:
@@ -83,14 +86,27 @@ def _read_rank(file: StoredFile) -> Checkpoint:
     return Checkpoint("mindspore", file.url, [file], header.tensors)
 
 
+def _unsaved_training_state(absent: list[str], held: Collection[str]) -> set[str]:
+    """Return the counters, and each kind of state, such as `adam_m.`, that no weight has here.
+
+    A file that ends between two records lacks only some tensors of a kind.
+    """
+    split = {name: name.partition(".") for name in (*absent, *held)}
+    saved = {split[name][0] for name in held}
+    return {
+        name
+        for name in absent
+        if name in _COUNTERS or (split[name][0] not in saved and split[name][2] in split)
+    }
+
+
 class _Joiner:
     def __init__(
         self, checkpoint: Checkpoint, layout: StrategyLayout, files: list[StoredFile]
     ) -> None:
         self._checkpoint, self._layout = checkpoint, layout
-        self._urls = [file.url for file in files]
-        self._doubtful: dict[str, list[gathered.Pair]] = {}
-        self._proved_cut = False
+        self._files, self._urls = files, [file.url for file in files]
+        self._doubts: list[gathered.Doubt] = []
 
     def join_all(self, ranks: list[dict[str, Tensor]]) -> None:
         layout, origin = self._layout, self._layout.origin
@@ -104,12 +120,10 @@ class _Joiner:
                 f"{origin} lists {some_names(absent)}, but {self._urls[0]} holds "
                 f"{some_names(ranks[0])}. Name this model's strategy with --source-layout."
             )
-        if absent:
-            log.warning("%s lists %s, which no rank's file holds.", origin, some_names(absent))
+        note_absent(self._checkpoint, absent, _unsaved_training_state(absent, local), origin)
         for name, by_rank in local.items():
             (self._add_listed if name in layout.parameters else self._add_unlisted)(name, by_rank)
-        if not self._proved_cut:
-            gathered.require_shards(self._checkpoint, self._doubtful, origin, self._urls[0])
+        gathered.require_shards(self._checkpoint, self._doubts, origin, self._files[0])
 
     def _add_unlisted(self, name: str, local: dict[int, Tensor]) -> None:
         copies = [(self._urls[rank], tensor) for rank, tensor in local.items()]
@@ -153,11 +167,11 @@ class _Joiner:
                 + (gathered.advice(url) if recorded == stored else "Name this run's strategy.")
             )
         placement = placement_of(cut, (stage,), layout.stage_count)
-        if shape != stored:
-            self._proved_cut |= recorded is not None
-            first, *others = self._one_of_each_part(name, placement, shape, local)
-            self._doubtful.setdefault(name, []).extend((first, other) for other in others)
-        return join(name, placement, local, self._urls.__getitem__, shape=shape, sparse=True)
+        parts = self._one_of_each_part(name, placement, shape, local)
+        joined = join(name, placement, local, self._urls.__getitem__, shape=shape, sparse=True)
+        if shape != stored and recorded is None:
+            self._doubts.append(gathered.Doubt(name, parts, joined))
+        return joined
 
     def _one_of_each_part(
         self, name: str, placement: Placement, shape: Shape, local: dict[int, Tensor]

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
 
+import numpy as np
+
 from ray_reshard.core import limits, remap
 from ray_reshard.core.arrays import Shape
 from ray_reshard.core.box import Box
@@ -38,6 +40,8 @@ DTYPE_NAMES = {
 }
 _BY_NAME = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 _TRAILER, _TRAILER_BYTES = b"crc_num", 17
+# A field of our own, which MindSpore skips. It marks a scalar that was a plain number.
+_PLAIN = 1000
 _LOCAL_WINDOW, _REMOTE_WINDOW = 8 << 10, 256 << 10
 
 
@@ -47,6 +51,7 @@ class _Record:
     dims: Shape
     dtype: str
     data: range
+    plain: bool
 
 
 def read_any_ckpt(file: StoredFile) -> Checkpoint:
@@ -101,7 +106,7 @@ def _records(wire: Wire, file: StoredFile) -> Iterator[_Record]:
                 "Save the checkpoint without it."
             )
         tensor = record.message(2)
-        yield _Record(name, tensor.numbers(1), tensor.text(2), tensor.span(3))
+        yield _Record(name, tensor.numbers(1), tensor.text(2), tensor.span(3), _PLAIN in record)
 
 
 def _add(checkpoint: Checkpoint, wire: Wire, records: list[_Record]) -> None:
@@ -129,6 +134,10 @@ def _add(checkpoint: Checkpoint, wire: Wire, records: list[_Record]) -> None:
             f"tensor {first.name!r} is {dtype} {list(shape)}, but has {stored:,} bytes, "
             "so it is truncated or garbled"
         )
+    if first.plain and not shape:
+        data = b"".join(map(wire.read, spans))
+        checkpoint.values[first.name] = np.frombuffer(data, dtype.to_numpy())[0].item()
+        return
     if len(spans) == 1 or not stored:
         tensor = Tensor.stored(0, spans[0].start, shape, dtype)
     else:
@@ -160,6 +169,16 @@ def unsupported_dtype(where: str, dtype: str) -> UnsupportedError:
         f"{where} has dtype {dtype!r}, which cannot be cut or stored elsewhere. "
         f"Save it as one of {', '.join(_BY_NAME)}."
     )
+
+
+def value_record(name: str, value: bool | int | float | str) -> bytes:
+    """Return a plain value as MindSpore saves those of `append_dict`, but floats in full."""
+    if isinstance(value, str):
+        tensor = numbers(1, [0]) + nested(2, b"str") + nested(3, value.encode("utf-32-le"))
+    else:
+        array = np.asarray(value)
+        tensor = nested(2, array.dtype.name.title().encode()) + nested(3, array.tobytes())
+    return nested(1, nested(1, name.encode()) + numbers(_PLAIN, [1]) + nested(2, tensor))
 
 
 def segments(shard: Shard, record_bytes: int = RECORD_BYTES) -> Iterator[bytes | Shard]:

@@ -1,32 +1,38 @@
 """Writing a .ckpt file for each rank, and the strategy that describes them."""
 
+import logging
 import math
 from dataclasses import replace
 
-from ray_reshard.core.errors import LayoutError, UnsupportedError
+from ray_reshard.core.errors import LayoutError, UnsupportedError, some_names
 from ray_reshard.core.placement import CutError, Placement
 from ray_reshard.core.shard import FileImage
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.formats.entries import WriteOptions
-from ray_reshard.formats.mindspore import records, strategy
+from ray_reshard.formats.mindspore import records, storable_values, strategy
 from ray_reshard.formats.mindspore.cuts import cut_of
 from ray_reshard.formats.mindspore.strategy import Parameter, Stages
 from ray_reshard.layout.arrangement import Arrangement
+
+log = logging.getLogger(__name__)
 
 
 def write(arrangement: Arrangement, options: WriteOptions) -> list[FileImage]:
     for name, tensor in arrangement.checkpoint.tensors.items():
         _require_storable(name, tensor)
+    arrangement = _with_even_storage(arrangement)
     ranks = replace(arrangement, stored_names={}).shards_by_rank()
     if idle := [rank for rank, shards in enumerate(ranks) if not shards]:
         raise LayoutError(
             f"The layout gives rank {idle[0]} no tensor, and MindSpore cannot load an empty file. "
             "Use fewer pipeline stages."
         )
+    values = storable_values(arrangement.checkpoint)
+    plain = b"".join(map(records.value_record, values, values.values()))
     images = [
         FileImage(
             f"rank_{rank}/checkpoint_{rank}.ckpt",
-            [segment for shard in shards for segment in records.segments(shard)],
+            [plain, *(segment for shard in shards for segment in records.segments(shard))],
         )
         for rank, shards in enumerate(ranks)
     ]
@@ -44,6 +50,26 @@ def _require_storable(name: str, tensor: Tensor) -> None:
     else:
         return
     raise UnsupportedError(f"Tensor {name!r} {problem}, or leave it out with --exclude.")
+
+
+def _with_even_storage(arrangement: Arrangement) -> Arrangement:
+    """As MindSpore does, give no optimizer shard to a tensor whose rows it does not divide."""
+    placements, tensors = dict(arrangement.placements), arrangement.checkpoint.tensors
+    uneven = []
+    for name, placement in arrangement.placements.items():
+        shape, mesh = placement.padded(tensors[name].shape), placement.mesh
+        if placement.storage and shape:
+            parts = mesh.parts(placement.storage) * mesh.parts(placement.shard[0])
+            if shape[0] % parts:
+                placements[name] = replace(placement, storage=())
+                uneven += [name] if tensors[name].size > 1 else []
+    if uneven:
+        log.warning(
+            "MindSpore has only equal shards, so %s is not sharded for storage (--fsdp): the "
+            "number of ranks does not divide its rows.",
+            some_names(uneven),
+        )
+    return replace(arrangement, placements=placements)
 
 
 def _stages(arrangement: Arrangement) -> Stages:

@@ -1,6 +1,22 @@
 """PaddlePaddle: the dynamic distributed checkpoint, and the static auto-parallel one."""
 
+from typing import Any
+
+from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.formats.entries import Entry, FileReader, FolderReader, LayoutReader, Writer
+
+_SCALARS = (type(None), bool, int, float, str)
+
+
+def static_values(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return the values that a .pdopt file can hold. Paddle's loader makes an array of each."""
+    return {
+        name: value
+        for name, value in checkpoint.values.items()
+        if name not in checkpoint.tensors
+        and all(type(v) in _SCALARS for v in (value if type(value) in (list, tuple) else [value]))
+    }
+
 
 ENTRIES: tuple[Entry, ...] = (
     FolderReader((r"\d+\.metadata",), "paddle.dynamic_read:read", takes_source_layout=True),
@@ -26,5 +42,6 @@ ENTRIES: tuple[Entry, ...] = (
         files=r"model_dist\d+\.(pdparams|pdopt)",
         markers=r"model_dist\d+\.pdattr",
         sharded=True,
+        some_values=static_values,
     ),
 )

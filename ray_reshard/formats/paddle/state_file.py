@@ -1,6 +1,8 @@
 """One pickled dict of arrays: a .pdparams, .pdopt or .distcp file."""
 
 import math
+import re
+from collections.abc import Mapping
 from typing import Any
 
 from ray_reshard.core import remap
@@ -15,6 +17,10 @@ from ray_reshard.storage.store import StoredFile
 
 _PROGRAM_NAMES = "StructuredToParameterName@@"
 _SLICED = "UnpackBigParamInfor@@"
+# How Paddle's optimizers name their state. Its loader reads both files into one dict.
+OPTIMIZER_STATE = re.compile(
+    r"learning_rate_\d+|.*_(moment[12]?(_max)?|beta[12]_pow_acc|velocity|fp32_master|inf_norm)_\d+"
+)
 
 
 def read_state(file: StoredFile) -> Checkpoint:
@@ -59,5 +65,8 @@ def _join_slices(checkpoint: Checkpoint, name: str, record: object) -> None:
     raise DamagedCheckpointError(f"{where} lacks some of its slices. Copy the file again.")
 
 
-def file_image(name: str, shards: list[Shard]) -> FileImage:
-    return FileImage(name, emitter.segments({s.name: arrays.pickled(s) for s in shards}))
+def file_image(
+    name: str, shards: list[Shard], values: Mapping[str, Any] | None = None
+) -> FileImage:
+    state = {shard.name: arrays.pickled(shard) for shard in shards}
+    return FileImage(name, emitter.segments({**state, **(values or {})}))

@@ -1,6 +1,5 @@
 """Reading a static auto-parallel checkpoint, as Engine.save or its legacy form leaves it."""
 
-import logging
 import re
 from collections import defaultdict
 from dataclasses import dataclass, replace
@@ -20,13 +19,16 @@ from ray_reshard.formats.entries import ReadOptions
 from ray_reshard.formats.merge import adopt
 from ray_reshard.formats.paddle.dist_attr import DistAttr
 from ray_reshard.formats.paddle.layout import AttrLayout, read_layout
-from ray_reshard.formats.paddle.state_file import checkpoint_of, load_dict, read_state
-from ray_reshard.formats.stages import add_copies
+from ray_reshard.formats.paddle.state_file import (
+    OPTIMIZER_STATE,
+    checkpoint_of,
+    load_dict,
+    read_state,
+)
+from ray_reshard.formats.stages import add_copies, note_absent
 from ray_reshard.layout.join import join
 from ray_reshard.storage.folder import Folder
 from ray_reshard.storage.store import StoredFile
-
-log = logging.getLogger(__name__)
 
 _ENGINE = r"([^.].*_dist|_dist)(\d{1,6})(\.pdparams|\.pdopt|\.pdattr)"
 _LEGACY = r"(dist_attr_rank|model_state_rank)(\d{1,6})(\.pdattr|\.pdmodel)"
@@ -78,8 +80,11 @@ def read(folder: Folder, options: ReadOptions) -> Checkpoint:
             local[name][rank] = tensor
     for name, by_rank in local.items():
         _add(checkpoint, name, by_rank, layout, urls[name])
-    if absent := [name for name in layout.attrs if name not in local]:
-        log.warning("%s lists %s, which no rank's file holds.", layout.origin, some_names(absent))
+    absent = [name for name in layout.attrs if name not in local]
+    # Weights are often shared without their optimizer's files.
+    weights_only = save.stem is not None and not any(part.tensors for part in parts[count:])
+    optional = set(filter(OPTIMIZER_STATE.fullmatch, absent)) if weights_only else ()
+    note_absent(checkpoint, absent, optional, layout.origin)
     layout.world_size = count
     checkpoint.mesh = layout.mesh_of(checkpoint.placements.values())
     return checkpoint

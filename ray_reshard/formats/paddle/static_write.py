@@ -1,6 +1,5 @@
 """Writing the files that Engine.load takes."""
 
-import re
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -10,16 +9,11 @@ from ray_reshard.core.errors import LayoutError
 from ray_reshard.core.placement import CutError, Placement
 from ray_reshard.core.shard import FileImage
 from ray_reshard.formats.entries import WriteOptions
-from ray_reshard.formats.paddle import arrays, dist_attr
-from ray_reshard.formats.paddle.state_file import file_image
+from ray_reshard.formats.paddle import arrays, dist_attr, static_values
+from ray_reshard.formats.paddle.state_file import OPTIMIZER_STATE, file_image
 from ray_reshard.formats.pickles import emitter
 from ray_reshard.layout.arrangement import Arrangement
 from ray_reshard.layout.grid import grids
-
-# How Paddle's optimizers name their state. Its loader reads both files into one dict.
-_OPTIMIZER_STATE = re.compile(
-    r"learning_rate_\d+|.*_(moment[12]?(_max)?|beta[12]_pow_acc|velocity|fp32_master|inf_norm)_\d+"
-)
 
 
 def write(arrangement: Arrangement, options: WriteOptions) -> list[FileImage]:
@@ -27,7 +21,8 @@ def write(arrangement: Arrangement, options: WriteOptions) -> list[FileImage]:
     arrays.require_storable(arrangement.checkpoint, float8=False)
     ranks = replace(arrangement, stored_names={}).shards_by_rank()
     attrs = {name: _attr(name, arrangement) for name in tensors}
-    state = set(filter(_OPTIMIZER_STATE.fullmatch, tensors))
+    state = set(filter(OPTIMIZER_STATE.fullmatch, tensors))
+    values = static_values(arrangement.checkpoint)
     attr_file = lru_cache(maxsize=8)(lambda names: emitter.dumps({n: attrs[n] for n in names}))
     images = []
     for rank, shards in enumerate(ranks):
@@ -35,7 +30,7 @@ def write(arrangement: Arrangement, options: WriteOptions) -> list[FileImage]:
         stem = f"model_dist{rank:0{len(str(len(ranks) - 1))}}"
         images += [
             file_image(f"{stem}.pdparams", [s for s in shards if s.name not in state]),
-            file_image(f"{stem}.pdopt", [s for s in shards if s.name in state]),
+            file_image(f"{stem}.pdopt", [s for s in shards if s.name in state], values),
             FileImage(f"{stem}.pdattr", [attr_file(tuple(s.name for s in shards))], marker=True),
         ]
     return images

@@ -34,5 +34,6 @@ ENTRIES: tuple[Entry, ...] = (
         markers=r"pytorch_model\.bin(\.index\.json)?|manifest\.json",
         sharded=True,
         holds=("values",),
+        one_file=True,
     ),
 )

@@ -84,7 +84,7 @@ def _shortfall(tensors: dict[str, Tensor], config: dict[str, Any]) -> str | None
     if type(vocabulary) is int and rows < vocabulary:
         return f"tensor {names[0]!r} has {rows} rows, but the config has vocab_size {vocabulary}"
     norm = names[0].removesuffix(_EMBEDDING) + "norm.weight"
-    if norm in tensors and tensors[norm].size != columns:
+    if norm in tensors and tensors[norm].size < columns:
         return f"tensor {norm!r} is {tensors[norm].size} long, but {names[0]!r} is {columns} wide"
     return None
 

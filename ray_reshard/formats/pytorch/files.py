@@ -18,6 +18,7 @@ from ray_reshard.storage.store import StoredFile
 SINGLE = "pytorch_model.bin"
 INDEX = "pytorch_model.bin.index.json"
 _AWAITS_MARKER = rf"pytorch_model-\d+-of-\d+\.bin|{RANK_FILES}"
+_ZERO_RANK_FILE = re.compile(r"zero_pp_rank_\d+_mp_rank_")
 TRAINER_STATE = (
     r"(training_args|optimizer|scheduler|scaler|sampler|rng_state)(_\d+)?(_rank\d+)?\.(bin|pth?)"
 )
@@ -36,11 +37,17 @@ def read_file(file: StoredFile) -> Checkpoint:
             f"{file.url} holds no tensors by name; of its entry {name!r}, {reason}. Objects are "
             "never unpickled. If it is a model, save its state_dict() instead."
         )
+    tensors = {name: saved.tensor(value, name) for name, value in flat.tensors.items()}
+    if "ds_version" in flat.values and _ZERO_RANK_FILE.search(file.name):
+        raise UnsupportedError(
+            f"{file.url} is one rank's file of DeepSpeed ZeRO, and holds placeholders or flat "
+            "fragments in place of the weights. Name its folder."
+        )
     return Checkpoint(
         "torch",
         file.url,
         [file],
-        {name: saved.tensor(value, name) for name, value in flat.tensors.items()},
+        tensors,
         values=flat.values,
         skipped=flat.skipped,
         paths=flat.paths,
