@@ -52,6 +52,16 @@ def llama_shapes(config):
     }
 
 
+def llama_405b_with_adam(layers=126):
+    """Return the config, and the dtype and shape of each weight and of its two moments."""
+    config = llama_config(layers, 16384, 53248, 128, 8, 128256)
+    tensors = {}
+    for name, shape in llama_shapes(config).items():
+        tensors[name] = ("BF16", shape)
+        tensors[f"{name}.exp_avg"] = tensors[f"{name}.exp_avg_sq"] = ("F32", shape)
+    return config, tensors
+
+
 def write_llama(folder, gib):
     """Write one bf16 file with layers of Llama 3 8B, as many as reach that size."""
     layers = 1

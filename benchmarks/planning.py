@@ -2,10 +2,10 @@
 
 import json
 import math
-import sys
 
 from benchmarks.harness import GIB, MIB, RESHARD, measure, print_table, scratch
-from benchmarks.models import llama_config, llama_shapes, write_safetensors
+from benchmarks.models import llama_405b_with_adam, write_safetensors
+from benchmarks.sparse_dcp import write_llama_405b_dcp
 
 _DEEPSEEK = {
     "model_type": "deepseek_v3",
@@ -28,13 +28,9 @@ _DEEPSEEK = {
 }
 
 
-def write_llama_405b(folder, ranks, layers=126):
+def write_llama_405b(folder, ranks):
     """FSDP ranks in the native format, with the two moments of Adam."""
-    config = llama_config(layers, 16384, 53248, 128, 8, 128256)
-    tensors = {}
-    for name, shape in llama_shapes(config).items():
-        tensors[name] = ("BF16", shape)
-        tensors[f"{name}.exp_avg"] = tensors[f"{name}.exp_avg_sq"] = ("F32", shape)
+    config, tensors = llama_405b_with_adam()
     tensors = dict(sorted(tensors.items(), key=lambda item: item[1][0] == "BF16"))
     for rank in range(ranks):
         local = {
@@ -119,6 +115,7 @@ def main():
         cases = {
             "Llama 405B with Adam, FSDP 1,024 to TP 8 x PP 16": (llama, *degrees),
             "the same from 102 ranks": (write_llama_405b(folder / "few", 102), *degrees),
+            "the same from a DCP of 1,024": (write_llama_405b_dcp(folder / "dcp", 1024), *degrees),
             "DeepSeek-V3 to EP 64": (deepseek, "--ep", 64),
             "DeepSeek-V3 to TP 8": (deepseek, "--tp", 8),
             "the same with a tenth of its tensors": (
@@ -146,4 +143,4 @@ def main():
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -6,8 +6,8 @@ import pickle
 import struct
 from pathlib import Path
 
-from benchmarks.models import llama_config, llama_shapes
-from ray_reshard.core.dtypes import BY_NAME
+from benchmarks.models import llama_405b_with_adam
+from ray_reshard.core.dtypes import BY_NAME, BY_SAFETENSORS
 from ray_reshard.core.shard import Shard
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.formats.pytorch.saving import saved_shard
@@ -18,11 +18,8 @@ _FRAME_BYTES, _BATCH = 64 << 10, 1000
 
 def write_llama_405b_dcp(folder, ranks, layers=126):
     """FSDP ranks with the two moments of Adam. Only the items that a reader probes are there."""
-    config = llama_config(layers, 16384, 53248, 128, 8, 128256)
-    tensors = {}
-    for name, shape in llama_shapes(config).items():
-        tensors[name] = ("bfloat16", shape)
-        tensors[f"{name}.exp_avg"] = tensors[f"{name}.exp_avg_sq"] = ("float32", shape)
+    config, tagged = llama_405b_with_adam(layers)
+    tensors = {name: (BY_SAFETENSORS[tag].name, shape) for name, (tag, shape) in tagged.items()}
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))

@@ -1,5 +1,6 @@
 """`plan`: what a conversion would cost, with nothing written."""
 
+import resource
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ray_reshard.api.options import Options
 from ray_reshard.api.pipeline import Conversion, lay_out
 from ray_reshard.core.errors import UsageError
-from ray_reshard.core.sizes import parse_rate
+from ray_reshard.core.sizes import KIB, parse_rate
 from ray_reshard.planner.pacing import choose_pace, traffic_of
 from ray_reshard.planner.projection import Estimate, estimate, peak_memory
 from ray_reshard.planner.steps import Traffic
@@ -93,6 +94,7 @@ def plan(
     runs = planner.divide(pace)
     reads = traffic_of(planner.tasks(runs, pace.buffers))
     writes = Traffic(len(planner.parts), planner.parts.nbytes)
+    held = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * KIB
     totals = {
         "tensors": len(checkpoint.tensors),
         "files": len(conversion.images),
@@ -102,7 +104,7 @@ def plan(
         "read_requests": reads.requests,
         "write_requests": writes.requests,
         "buffer_bytes": pace.concurrency * pace.buffers.total,
-        "peak_memory_bytes": peak_memory(conversion.source, planner, pace, ray=on_ray),
+        "peak_memory_bytes": peak_memory(conversion.source, planner, pace, held, ray=on_ray),
     }
     if html is not None:
         _write_page(html, conversion, totals)

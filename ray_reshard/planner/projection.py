@@ -11,10 +11,9 @@ from ray_reshard.planner.tasks import Pace, Planner
 # Python with numpy and pyarrow; and the clients of a remote store or of Ray, each.
 _LIBRARIES = 128 * MIB
 _CLIENT = 96 * MIB
-_PER_PIECE = 128
-# Outside the native format, each stored piece is first a handful of Python objects.
-_PER_PARSED_PIECE = 3 * KIB
-_PER_SEGMENT = 1 * KIB
+# The worst case, a piece in a pickle; and a tensor's or a part's checksum, name and receipt.
+_PER_PIECE = 2 * KIB
+_PER_STRETCH = 1 * KIB
 
 _REQUEST_SECONDS = 0.03
 _DRIVER_TASKS_PER_SECOND = 300
@@ -22,17 +21,18 @@ _START_SECONDS = 1.0
 _CORES_PER_NODE = 16
 
 
-def peak_memory(source: Checkpoint, planner: Planner, pace: Pace, *, ray: bool) -> int:
-    """Return a bound on the resident memory of any one process."""
+def peak_memory(source: Checkpoint, planner: Planner, pace: Pace, held: int, *, ray: bool) -> int:
+    """Return a bound on the resident memory of any one process.
+
+    `held` is the most that this process has held so far, which the metadata cannot exceed.
+    """
     segments = planner.segments
-    per_piece = _PER_PIECE if source.format == "ranks" else _PER_PARSED_PIECE
-    metadata = (
-        sum(len(tensor.pieces) for tensor in source.tensors.values()) * per_piece
-        + sum(len(tensor.pieces) for tensor in segments.tensors) * _PER_PIECE
-        + len(segments.items) * _PER_SEGMENT
-    )
+    stored = sum(len(tensor.pieces) for tensor in source.tensors.values())
+    wanted = sum(len(tensor.pieces) for tensor in segments.tensors)
+    metadata = min(held, (stored + wanted) * _PER_PIECE)
+    progress = (len(segments.items) + len(planner.parts)) * _PER_STRETCH
     libraries = _LIBRARIES + _CLIENT * (pace.buffers.remote + ray)
-    return libraries + metadata + pace.concurrency * pace.buffers.total
+    return libraries + metadata + progress + pace.concurrency * pace.buffers.total
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

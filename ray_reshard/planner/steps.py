@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from ray_reshard.core.arrays import Ints, Mask, distinct
-from ray_reshard.core.sources import MemorySource
+from ray_reshard.core.sources import MemorySource, Widened
 from ray_reshard.planner.buffers import BLOCK
 from ray_reshard.planner.copies import Copies, clip
 from ray_reshard.planner.parts import Parts
@@ -103,7 +103,9 @@ def _schedule(task: Task, blocks: Parts, step: Ints, unchecked: Mask) -> Steps:
     block_at = blocks.start + shift[np.cumsum(opens) - 1]
     reads = coalesce(copies, task.buffers)
     stored = np.array([not isinstance(source, MemorySource) for source in task.sources])
-    lengths = (reads.stop - reads.start)[stored[reads.copies.source[reads.first[:-1]]]]
+    widening = np.array([s.widening if isinstance(s, Widened) else 1 for s in task.sources])
+    source = reads.copies.source[reads.first[:-1]]
+    lengths = ((reads.stop - reads.start) // widening[source])[stored[source]]
     traffic = Traffic(len(lengths), int(lengths.sum()))
     return Steps(int((at + room).max()), blocks, step, block_at, reads, traffic)
 
