@@ -228,3 +228,16 @@ def test_another_programs_metadata_does_not_make_it_megatron(source):
     step = save_distributed(source, STACKED) / "iter_0000003"
     (step / "metadata.json").write_text('{"run": "mine"}')
     assert ray_reshard.inspect(step).format == "dcp"
+
+
+@pytest.mark.parametrize("parts", [1, 2])
+def test_a_latents_projection_is_whole_with_transformer_engine_and_else_cut(convert, source, parts):
+    name, whole = "decoder.layers.0.self_attention.linear_kv_down_proj.weight", random_bits((6, 12))
+
+    def add(folder, state):
+        state["model"][name] = whole.reshape(parts, -1, 12)[int(folder[-1]) % parts]
+
+    with pytest.raises(ReshardError, match="may be whole or cut"):
+        convert(save_rank_folders(source, MODEL, tp=2, edit=add), "safetensors")
+    save_rank_folders(source, MODEL, {"kv_lora_rank": 4, "qk_pos_emb_head_dim": 2}, tp=2, edit=add)
+    assert_same_bits({name: convert(source, "safetensors")[name]}, {name: whole})

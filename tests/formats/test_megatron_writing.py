@@ -59,15 +59,20 @@ def test_experts_are_stacked_and_norms_have_the_names_of_both_kinds_of_layer(tmp
 
 
 @pytest.mark.parametrize("item", [False, True])
-def test_a_reshardable_optimizer_keeps_its_run_and_iteration(tmp_path, item):
+def test_a_reshardable_optimizer_keeps_its_run_and_iteration(tmp_path, caplog, item):
     moments = files.stacked_model({name: array[::-1] for name, array in MODEL.items()})
     tensors = STACKED | {f"optimizer.state.exp_avg.{name}": a for name, a in moments.items()}
     random_state = saved([np.arange(5)])
     source = files.save_distributed(
-        tmp_path / "source", tensors, item=item, others={"rng_state/shard_0_1": random_state}
+        tmp_path / "source",
+        tensors,
+        item=item,
+        state={"common_step": np.array(3)},
+        others={"rng_state/shard_0_1": random_state},
     )
     ray_reshard.convert(source, tmp_path / "out", to="megatron", tp=2, pp=2)
     assert (tmp_path / "out" / TRACKER).read_text() == "3"
+    assert "Left out" not in caplog.text
     assert_same_bits(ray_reshard.load(tmp_path / "out"), tensors)
     step = tmp_path / "out/iter_0000003"
     assert random_state in (step / "__0_0.distcp").read_bytes()
@@ -84,6 +89,7 @@ def test_overwriting_with_fewer_ranks(tmp_path):
     ray_reshard.convert(source, tmp_path / "out", to="megatron", tp=2, pp=2)
     ray_reshard.convert(source, tmp_path / "out", to="megatron", overwrite=True)
     assert_same_bits(ray_reshard.load(tmp_path / "out"), files.stacked_model(MODEL, rows=128))
+    assert [file.name for file in tmp_path.glob("out/release/*.distcp")] == ["__0_0.distcp"]
 
 
 def test_fp8_is_refused_unless_it_is_dequantised(tmp_path):

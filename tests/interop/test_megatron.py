@@ -184,7 +184,7 @@ def run_megatron(folder, jobs):
         job.update(args=ARGUMENTS | job["args"], tokens=TOKENS.tolist())
     (folder / "jobs.json").write_text(json.dumps(jobs, default=str))
     settings = {"TORCHDYNAMO_DISABLE": "1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, PEER, folder / "jobs.json"]
+    command = [sys.executable, "-Wignore", PEER, folder / "jobs.json"]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | settings)
     assert done.returncode == 0, done.stderr[-6000:]
 
@@ -250,6 +250,7 @@ def loads(saves, tmp_path_factory):
     for name, (arguments, _) in VARIANTS.items():
         source = saves / name / ("distributed" if "singleton" in name else "rank_folders")
         add(name, source, arguments | degrees(tp=1, pp=4 if "token" not in name else 2), pp=2)
+        del jobs[-1]["distributed"]
     predicting = "multi-token prediction"
     ray_reshard.convert(saves / predicting / "distributed", folder / "predicting", to="hf")
     add("round trip", folder / "predicting", VARIANTS[predicting][0])

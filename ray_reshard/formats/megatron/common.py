@@ -8,7 +8,7 @@ from ray_reshard.core.errors import DamagedCheckpointError
 from ray_reshard.formats.pickles.objects import Global, Instance
 from ray_reshard.formats.pickles.state import flatten, plain_value
 from ray_reshard.formats.pytorch.saved import is_tensor
-from ray_reshard.layout.megatron import ARGUMENTS
+from ray_reshard.layout.megatron import ARGUMENTS, ONLY_IN_COMMON
 from ray_reshard.storage.store import StoredFile
 
 RUN_CONFIG = "run_config.yaml"
@@ -73,5 +73,4 @@ def add_values(checkpoint: Checkpoint, state: dict[Any, Any], url: str) -> None:
     flat = flatten(others, url, is_tensor)
     checkpoint.values |= flat.values
     checkpoint.paths |= flat.paths
-    reason = "only the trainer's own file can hold it"
-    checkpoint.skipped |= flat.skipped | dict.fromkeys(flat.tensors, reason)
+    checkpoint.skipped |= dict.fromkeys([*flat.skipped, *flat.tensors], ONLY_IN_COMMON)

@@ -240,6 +240,11 @@ def distributed_optimizer(models, seed):
         for group in part.optimizer.param_groups:
             group["lr"] = 0.0
         part.optimizer.step()
+        # Loading fails on the step count that torch's Adam, unlike the GPU's, keeps per weight.
+        part._set_main_param_and_optimizer_states = functools.partial(
+            lambda put, weight, state: put(weight, state | {"step": torch.ones(())}),
+            part._set_main_param_and_optimizer_states,
+        )
     return optimizer
 
 

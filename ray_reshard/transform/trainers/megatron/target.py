@@ -45,7 +45,12 @@ def arrange(checkpoint: Checkpoint, request: Request) -> Arrangement:
         slices = tied_once(checkpoint, storing.sliced(checkpoint))
         _refuse_unknown(slices, checkpoint.url)
         checkpoint = _release(_stored(checkpoint, slices, saved), saved)
-    elif not _resumes(checkpoint):
+    elif _resumes(checkpoint):
+        skipped = {
+            n: why for n, why in checkpoint.skipped.items() if why != megatron.ONLY_IN_COMMON
+        }
+        checkpoint = replace(checkpoint, skipped=skipped)
+    else:
         checkpoint = _release(checkpoint, saved)
     keys = {name: Key.of(name) for name in checkpoint.tensors}
     _require_degrees(mesh, checkpoint, list(keys.values()))
