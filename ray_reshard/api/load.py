@@ -48,7 +48,7 @@ def load(
         arrangement = prepare(open_source(src, options, predict=predict), request)
         checkpoint, ranks = arrangement.checkpoint, arrangement.mesh.size
         if rank not in range(ranks) and not (rank is None and ranks == 1):
-            raise UsageError(f"rank is {rank}, but the layout has ranks 0 to {ranks - 1}.")
+            raise UsageError(f"rank is {rank!r}, but the layout has ranks 0 to {ranks - 1}.")
         with resources_for(options, silent) as resources:
             check_comparisons(checkpoint, resources)
         shards = arrangement.shards_of(rank or 0)

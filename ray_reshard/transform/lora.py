@@ -5,10 +5,10 @@ import re
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.errors import UnsupportedError, some_names
 
-# peft's names, then those of torchtitan and torchtune, then Megatron Bridge's.
+# peft's names, then those of torchtitan and torchtune, Megatron Bridge's, and those of diffusers.
 _ADAPTER = re.compile(
     r"\.(lora_(embedding_)?[AB]|lora_magnitude_vector|base_layer"
-    r"|lora_[ab]|adapter\.linear_(in|out))(\.|$)"
+    r"|lora_[ab]|adapter\.linear_(in|out)|lora(_linear_layer)?[._](up|down))(\.|$)"
 )
 _ADAPTER_FILES = ("adapter_config.json", "lora_adapter/")
 _MERGE = "`PeftModel.from_pretrained(base, ADAPTER).merge_and_unload().save_pretrained(MERGED)`"

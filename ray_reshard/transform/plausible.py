@@ -7,6 +7,7 @@ from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.errors import LayoutError
 
 _EMBEDDING = "embed_tokens.weight"
+_FURTHER_TOKENS = re.compile(r"nextn|mtp")
 
 
 def require_plausible(checkpoint: Checkpoint, *, complete: bool) -> None:
@@ -24,7 +25,9 @@ def require_plausible(checkpoint: Checkpoint, *, complete: bool) -> None:
         raise _contradiction(checkpoint, config, "hidden_size", f"{names[0]!r} is {columns} wide")
     matches = map(re.compile(rf"{re.escape(base)}layers\.(\d+)\.").match, tensors)
     layers = len({match[1] for match in matches if match})
-    if complete and norm and 0 < layers < _size(config, "num_hidden_layers"):
+    stated = _size(config, "num_hidden_layers")
+    may_add = any(map(_FURTHER_TOKENS.search, [*config, *(checkpoint.config or {})]))
+    if norm and ((complete and 0 < layers < stated) or (0 < stated < layers and not may_add)):
         raise _contradiction(checkpoint, config, "num_hidden_layers", f"there are {layers} layers")
 
 

@@ -68,6 +68,12 @@ def find_preset(model: str | ModelFile | None, config: Mapping[str, Any] | None)
     if isinstance(model, ModelFile):
         document = {**_document(model.data, model.url), "name": model.url}
         return check_document(document, Preset, model.url, LayoutError)
+    if model is not None and _plain(model).startswith(("torchtitan", "megatron")):
+        trainer = "megatron" if _plain(model).startswith("megatron") else "torchtitan"
+        raise UsageError(
+            f"--model names a family of models, and {model!r} is a trainer. Drop it. To write a "
+            f"checkpoint for it, use --to {trainer}. One that it wrote is recognised by itself."
+        )
     if model is not None:
         return _built_in(_file_of(model, "--model"))
     match config:

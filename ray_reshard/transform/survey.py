@@ -4,18 +4,22 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ray_reshard.core import remap
 from ray_reshard.core.arrays import Shape
-from ray_reshard.core.checkpoint import Checkpoint
+from ray_reshard.core.checkpoint import Checkpoint, Comparison
 from ray_reshard.core.errors import LayoutError, some_names
+from ray_reshard.core.tensor import Tensor
 from ray_reshard.layout.optimizer import optimizer_states
 from ray_reshard.transform.changes import Changes, changed
 from ray_reshard.transform.model import Model, Slot, template_of
 from ray_reshard.transform.wrappers import is_training_state
 
 log = logging.getLogger(__name__)
+
+# Trainers pad to a multiple of this at least, and their padding need not stay zero.
+_PADDING_UNIT = 8
 
 
 @dataclass(slots=True)
@@ -68,6 +72,7 @@ class Survey:
         self.require_experts(complete=complete)
         tensors = self.checkpoint.tensors
         changes: Changes = {}
+        checks = list(self.checkpoint.comparisons)
         for (template, shape), names in self.alike.items():
             slot = self.slots[template]
             if (length := self._true_length(names[0], shape, slot)) and slot.cut is not None:
@@ -76,7 +81,20 @@ class Survey:
                     *(some_names(names), shape[slot.cut], length),
                 )
                 changes |= {n: {n: remap.narrow(tensors[n], slot.cut, 0, length)} for n in names}
-        return changed(self.checkpoint, changes)
+                if shape[slot.cut] % _PADDING_UNIT:
+                    checks += (self._is_padding(name, slot.cut, length) for name in names)
+        return changed(replace(self.checkpoint, comparisons=checks), changes)
+
+    def _is_padding(self, name: str, axis: int, length: int) -> Comparison:
+        tensor = self.checkpoint.tensors[name]
+        rest = remap.narrow(tensor, axis, length, tensor.shape[axis])
+        return Comparison(
+            rest,
+            Tensor.zeros(rest.shape, rest.dtype),
+            f"Tensor {name!r} of {self.checkpoint.url} has {tensor.shape[axis]} entries, and those "
+            f"past the config's vocabulary of {length} are not zero. If training added tokens, "
+            "give its own config and tokenizer with --config. If not, add a 'trim' transform.",
+        )
 
     def require_experts(self, *, complete: bool) -> None:
         by_layer = defaultdict(set)

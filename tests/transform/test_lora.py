@@ -17,6 +17,8 @@ ADAPTER = {f"{Q}.lora_A.weight": random_bits((2, 16)), f"{Q}.lora_B.weight": ran
         f"{Q}.lora_magnitude_vector",
         "model.embed_tokens.lora_embedding_B.default",
         "layers.0.attention.wo.lora_a.weight",
+        "attn.to_q.lora_down.weight",
+        "attn.to_q.lora.up.weight",
         "decoder.layers.mlp.linear_fc1.adapter.linear_in.weight",
     ],
 )

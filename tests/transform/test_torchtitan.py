@@ -84,3 +84,26 @@ def test_what_torchtitan_cannot_load_is_refused(bench):
     fp8 = {"lm_head.weight": random_bits((100, 16), "float8_e4m3fn")}
     with pytest.raises(UnsupportedError, match="--dequantize"):
         bench.convert(bench.source(tensors | fp8, config), to="torchtitan")
+
+
+@pytest.mark.parametrize("to", TARGETS)
+@pytest.mark.parametrize("prefix", ["model.", "module.", "app.model._orig_mod."])
+def test_names_below_a_wrapper_are_recognised(bench, prefix, to):
+    tensors, config = llama()
+    saved = {prefix + name: weight for name, weight in titan(bench, llama(), to).items()}
+    saved["optimizer.state.norm.weight.exp_avg"] = tensors["model.norm.weight"]
+    assert_same_bits(bench.whole(bench.source(saved, config), to="hf"), tensors)
+    with pytest.raises(UnsupportedError, match="--config"):
+        bench.convert(bench.source(saved), to="hf")
+
+
+def test_internlm2_keeps_its_similar_names(bench):
+    names = ("tok_embeddings", "layers.0.attention.wqkv", "layers.0.attention.wo")
+    tensors = {f"model.{name}.weight": random_bits((4, 4)) for name in names}
+    source = bench.source(tensors, {"model_type": "internlm2"})
+    assert_same_bits(bench.whole(source, to="hf"), tensors)
+
+
+def test_the_trainer_as_a_model_leads_to_the_right_option(bench):
+    with pytest.raises(UsageError, match="--to torchtitan"):
+        bench.convert(bench.source(*llama()), to="dcp", model="torchtitan")

@@ -3,11 +3,14 @@
 import re
 
 from ray_reshard.core.checkpoint import Checkpoint
+from ray_reshard.transform.wrappers import unwrapped
 
 _TORCHTITAN = re.compile(
     r"(_orig_mod\.)?(tok_embeddings\.weight|layers\.\d+\.(_\w+\.)*"
     r"(attention\.(qkv_linear|w[qkvo])|feed_forward\.w\d+|(attention|ffn)_norm)\.)"
 )
+# InternLM2's own names are those above with `model.` in front, but its attention is `wqkv`.
+_QUERIES = re.compile(r"layers\.\d+\.attention\.(qkv_linear|wq)\.")
 
 
 def to_hugging_face(checkpoint: Checkpoint, *, own_preset: bool = False) -> Checkpoint:
@@ -19,8 +22,14 @@ def to_hugging_face(checkpoint: Checkpoint, *, own_preset: bool = False) -> Chec
         from ray_reshard.transform.trainers import megatron
 
         return megatron.to_hugging_face(checkpoint)
-    if not own_preset and any(map(_TORCHTITAN.match, checkpoint.tensors)):
+    if not own_preset and any(map(_is_torchtitans, checkpoint.tensors)):
         from ray_reshard.transform.trainers import torchtitan
 
         return torchtitan.to_hugging_face(checkpoint)
     return checkpoint
+
+
+def _is_torchtitans(name: str) -> bool:
+    if _TORCHTITAN.match(name):
+        return True
+    return ".attention." in name and any(map(_QUERIES.match, unwrapped(name)))

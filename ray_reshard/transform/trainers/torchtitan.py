@@ -47,7 +47,7 @@ def _names() -> _Names:
 
 def to_hugging_face(checkpoint: Checkpoint) -> Checkpoint:
     heads, names = _Heads(checkpoint), _names()
-    plain = {name: next(unwrapped(name)) for name in checkpoint.tensors}
+    plain = {name: [*unwrapped(name)][-1] for name in checkpoint.tensors}
     checkpoint = changed(
         checkpoint,
         {old: {new: checkpoint.tensors[old]} for old, new in plain.items() if old != new},
