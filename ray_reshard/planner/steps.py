@@ -102,9 +102,6 @@ def _schedule(task: Task, blocks: Parts, step: Ints, unchecked: Mask) -> Steps:
         copies = Copies.concatenate([copies, _checks(task.predictions, copies, unchecked)])
     block_at = blocks.start + shift[np.cumsum(opens) - 1]
     reads = coalesce(copies, task.buffers)
-    stored = np.array([not isinstance(source, MemorySource) for source in task.sources])
-    widening = np.array([s.widening if isinstance(s, Widened) else 1 for s in task.sources])
-    source = reads.copies.source[reads.first[:-1]]
     lengths = ((reads.stop - reads.start) // widening[source])[stored[source]]
     traffic = Traffic(len(lengths), int(lengths.sum()))
     return Steps(int((at + room).max()), blocks, step, block_at, reads, traffic)

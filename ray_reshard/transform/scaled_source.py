@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ray_reshard.core import remap
 from ray_reshard.core.arrays import Shape
 from ray_reshard.core.dtypes import BY_NAME, BYTE, DTYPES, DType
-from ray_reshard.core.sources import ZEROS, Source
+from ray_reshard.core.sources import ZEROS, Source, Widened
 from ray_reshard.core.tensor import Tensor
 
 Floats = NDArray[np.float32]
@@ -50,7 +50,7 @@ class Scales:
 
 
 @dataclass(slots=True, eq=False)
-class ScaledSource:
+class ScaledSource(Widened):
     """Element i is byte `offset + i` of `file`, widened to float32, scaled, and made `dtype`.
 
     The bytes are rows `pitch` apart, and the first is the weight's element at `corner`.
@@ -72,6 +72,10 @@ class ScaledSource:
     @property
     def size(self) -> int:
         return self.count * self.dtype.size
+
+    @property
+    def widening(self) -> int:
+        return self.dtype.size
 
     @property
     def version(self) -> str:

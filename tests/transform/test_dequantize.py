@@ -194,3 +194,12 @@ def test_from_s3(bench, s3, tmp_path, to):
     s3.upload(bench.convert(bench.source(pair(weight, scales)), to=to, **cut), "in")
     result = bench.whole(s3.url("in"), dequantize=True)
     assert_same_bits(result, {"w.weight": expected(weight, scales)})
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp32"])
+def test_reads_are_counted_as_they_are_stored(bench, tmp_path, dtype):
+    weight = np.ones((300, 200), ml_dtypes.float8_e4m3fn)
+    source = bench.source({"a.weight": weight, "a.weight_scale_inv": np.ones((3, 2), np.float32)})
+    options = {"dequantize": True, "dtype": dtype}
+    assert ray_reshard.plan(source, **options).bytes_to_read == weight.nbytes
+    assert ray_reshard.convert(source, tmp_path / "counted", **options).bytes_read == weight.nbytes
