@@ -85,19 +85,31 @@ def convert(
 
 
 def run_conversion(
-    src: PathOrUrl, dst: PathOrUrl, options: Options, progress: Progress, *, distrust: bool = False
+    src: PathOrUrl,
+    dst: PathOrUrl,
+    options: Options,
+    progress: Progress,
+    *,
+    distrust: bool = False,
+    job_options: str = "",
 ) -> Report:
     """With `distrust`, a finished target is verified before it counts as done."""
-    return predicting_first(_Converting(src, dst, options, progress, distrust).attempt)
+    return predicting_first(_Converting(src, dst, options, progress, distrust, job_options).attempt)
 
 
 class _Converting:
     def __init__(
-        self, src: PathOrUrl, dst: PathOrUrl, options: Options, progress: Progress, distrust: bool
+        self,
+        src: PathOrUrl,
+        dst: PathOrUrl,
+        options: Options,
+        progress: Progress,
+        distrust: bool,
+        job_options: str,
     ) -> None:
         self._started, self._retries, self._stages = time.monotonic(), retries.count(), Stages()
         self._src, self._options, self._progress, self._distrust = src, options, progress, distrust
-        self._is_damaged = False
+        self._job_options, self._is_damaged = job_options, False
         self._target = Target(*locate(dst, options.target_storage))
         refuse_overlap(locate(src, options.source_storage)[1], self._target.url)
 
@@ -125,7 +137,9 @@ class _Converting:
             if isinstance(source, StoredFile):
                 refuse_overlap(source.url, self._target.url)
         checks = [FINITE] * options.check_finite + [REPLICAS] * options.check_replicas
-        return conversion, Work.of(checkpoint, conversion.images, options.writer.name, checks)
+        return conversion, Work.of(
+            checkpoint, conversion.images, options.writer.name, checks, self._job_options
+        )
 
     def _run(self, work: Work, claim: Claim) -> Totals | None:
         target, contents = self._target, Contents.of(self._target)

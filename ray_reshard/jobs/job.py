@@ -8,16 +8,24 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+import xxhash
 
 from ray_reshard.api.options import Options
 from ray_reshard.core.documents import MAX_YAML_BYTES, check_document, load_yaml
-from ray_reshard.core.errors import UsageError, some_names
+from ray_reshard.core.errors import ReshardError, UsageError, some_names
 from ray_reshard.jobs.spec import JobSpec, Selection, TargetSpec
 from ray_reshard.jobs.steps import STEP, Step
 from ray_reshard.jobs.variables import substitute
 from ray_reshard.storage.urls import PathOrUrl, find_file
+from ray_reshard.transform.casting import parse_dtype
+from ray_reshard.transform.preset import find_preset
+from ray_reshard.transform.spec import parse_transforms
 
 _FILE_OPTIONS = ("layout", "source_layout", "model", "config")
+_SAME_RESULT = (
+    *("overwrite", "check_replicas", "check_finite", "ray", "memory"),
+    *("source_storage", "target_storage"),
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +40,13 @@ class Target:
         files = {key: step.fill(file) for key, file in _files_of(self.options).items()}
         options = msgspec.structs.replace(self.options, **files)
         return Target(self.place, step.fill(self.path), options)
+
+    @property
+    def options_hash(self) -> str:
+        """Of the options that decide what is written. One that is not set adds nothing."""
+        given, unset = msgspec.structs.asdict(self.options), msgspec.structs.asdict(Options())
+        deciding = {k: v for k, v in given.items() if k not in _SAME_RESULT and v != unset[k]}
+        return xxhash.xxh3_64_hexdigest(ascii(sorted(deciding.items())).encode())
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +75,7 @@ def read_job(location: PathOrUrl) -> Job:
         )
         _check_steps(job)
         _check_targets(targets)
-    except UsageError as error:
+    except ReshardError as error:
         raise UsageError(f"{file.url}: {error}") from None
     return job
 
@@ -71,10 +86,18 @@ def _target(
     """A key that is `written` in the target takes the place of the job's, even as null."""
     keys = Options.__struct_fields__
     options = Options(**{key: getattr(target if key in written else job, key) for key in keys})
-    # Each of these refuses a value that has no meaning.
-    _ = options.degrees, options.writer, options.memory_bytes, options.shard_bytes
+    _refuse_meaningless(options)
     files = {key: _from(folder, file) for key, file in _files_of(options).items()}
     return Target(place, _from(folder, target.path), msgspec.structs.replace(options, **files))
+
+
+def _refuse_meaningless(options: Options) -> None:
+    _ = options.degrees, options.writer, options.memory_bytes, options.shard_bytes
+    parse_transforms(options.transforms, "the options")
+    if options.dtype is not None:
+        parse_dtype(options.dtype)
+    if "model" not in _files_of(options):
+        find_preset(options.model, None)
 
 
 def _files_of(options: Options) -> dict[str, str]:

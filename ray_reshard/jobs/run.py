@@ -99,12 +99,13 @@ class Runner:
         if STEP not in self._job.targets[target.place].path or target.options.overwrite:
             return False
         receipt = finished_receipt(*locate(target.path, target.options.target_storage))
-        return receipt is not None and receipt.format == target.options.writer.name
+        return receipt is not None and receipt.job_options == target.options_hash
 
     def _convert(self, step: Step, target: Target) -> Report:
         self._cluster.join(target.options.ray)
         progress = partial(self._progress, step, target)
-        return run_conversion(step.fill(self._job.source), target.path, target.options, progress)
+        source, stamp = step.fill(self._job.source), target.options_hash
+        return run_conversion(source, target.path, target.options, progress, job_options=stamp)
 
     @contextmanager
     def _progress(self, step: Step, target: Target, activity: str, total: int) -> Iterator[Advance]:

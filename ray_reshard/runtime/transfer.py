@@ -47,12 +47,17 @@ class Work:
 
     @staticmethod
     def of(
-        checkpoint: Checkpoint, images: Sequence[FileImage], format_name: str, checks: list[str]
+        checkpoint: Checkpoint,
+        images: Sequence[FileImage],
+        format_name: str,
+        checks: list[str],
+        job_options: str = "",
     ) -> "Work":
         planner = Planner(images, checkpoint.sources, checkpoint.predictions)
         segments, sources = planner.segments, checkpoint.sources
         files = dict(zip(segments.names, segments.file_sizes.tolist(), strict=True))
-        receipt = Receipt(VERSION, format_name, segments.fingerprint(sources), files, checks)
+        plan = segments.fingerprint(sources)
+        receipt = Receipt(VERSION, format_name, plan, files, checks, job_options)
         versions = repr([(source.url, source.size, source.version) for source in sources])
         run = Run(
             VERSION,

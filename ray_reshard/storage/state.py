@@ -29,13 +29,15 @@ class _Versioned(msgspec.Struct, frozen=True):
     version: int
 
 
-class Receipt(_Versioned, frozen=True):
+class Receipt(_Versioned, frozen=True, omit_defaults=True):
     format: str
     plan: str
     files: dict[str, int]
     """Sizes by path, in the order in which the files appear."""
     checked: list[str]
     """Of `finite` and `replicas`, the checks that were asked for and passed."""
+    job_options: str = ""
+    """A hash by which a job knows its own result without opening the source."""
 
 
 class Entry(msgspec.Struct, frozen=True):

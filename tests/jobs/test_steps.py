@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import ray_reshard
+from ray_reshard.core.errors import UsageError
 from ray_reshard.formats.table import WRITERS
 from ray_reshard.jobs.run import run
 from tests.support.jobs import save_steps, save_trained_llama, statuses, weights_at, write_job
@@ -12,8 +13,8 @@ from tests.support.tensors import assert_same_bits, load_whole, save_file
 
 # These write the files of `safetensors` and of `dcp`.
 SAME_FILES = ("hf", "torchtitan")
-# A whole save may lack these: --config and --source-layout then name them.
-KEPT_APART = ("config.json", "strategy.ckpt")
+# A whole save may lack this: --config then names it.
+KEPT_APART = ("config.json",)
 
 
 def cut_short(file):
@@ -125,11 +126,30 @@ def test_a_converted_step_is_skipped_without_its_source(tmp_path):
     assert files_of(tmp_path / "out") == before
 
 
-def test_a_receipt_for_another_format_is_no_reason_to_skip(tmp_path):
+@pytest.mark.parametrize("change", [{"to": "dcp"}, {"fsdp": 3}, {"dtype": "fp64"}])
+def test_a_result_of_other_options_is_no_reason_to_skip(tmp_path, change):
+    save_steps(tmp_path, 1)
+    run(write_job(tmp_path, fsdp=2))
+    options = {"fsdp": 2} | change
+    (outcome,) = run(write_job(tmp_path, **options)).outcomes
+    assert (outcome.status, "other options" in outcome.reason) == ("failed", True)
+    assert statuses(run(write_job(tmp_path, **options, overwrite=True))) == [(1, "converted")]
+    (tmp_path / "runs/step_1/model.safetensors").unlink()
+    assert statuses(run(write_job(tmp_path, **options, memory="1GiB"))) == [(1, "skipped")]
+
+
+def test_other_options_with_the_same_result_are_skipped(tmp_path):
     save_steps(tmp_path, 1)
     run(write_job(tmp_path))
-    (outcome,) = run(write_job(tmp_path, fsdp=2)).outcomes
-    assert (outcome.status, "overwrite" in outcome.reason) == ("failed", True)
+    assert statuses(run(write_job(tmp_path, to="safetensors"))) == [(1, "skipped")]
+
+
+@pytest.mark.parametrize(
+    "mistake", [{"dtype": "bf17"}, {"model": "bf17"}, {"transforms": [{"op": "bf17"}]}]
+)
+def test_a_mistake_is_found_before_the_first_step_is_saved(tmp_path, mistake):
+    with pytest.raises(UsageError, match="bf17"):
+        run(write_job(tmp_path, **mistake))
 
 
 def test_a_target_that_has_lost_a_file_is_not_skipped(tmp_path):

@@ -10,7 +10,6 @@ from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.errors import (
     DamagedCheckpointError,
     IncompleteCheckpointError,
-    UnsupportedError,
     UsageError,
     some_names,
 )
@@ -66,7 +65,7 @@ def _source_layout(folder: Folder, named: StoredFile | None) -> StrategyLayout |
 
 def _read_lone_rank(folder: Folder) -> Checkpoint:
     if list(ranks := rank_folders(folder)) != [0]:
-        raise UnsupportedError(
+        raise IncompleteCheckpointError(
             f"{folder.url} holds {some_names(sorted(ranks.values()))}, but no strategy file says "
             "how their tensors are cut. Name it with --source-layout. If every rank holds whole "
             "tensors, name one rank's file as the source."
