@@ -53,7 +53,7 @@ def join(
                 f"rank {rank}'s shard of {dtype} {list(shape)} would be {list(expected)}. "
                 "Check that the layout describes these files, and that they are from one save."
             )
-    counts = ints([0 if tensor is None else len(tensor.pieces) for tensor in held])
+    counts = ints([0 if tensor is None else len(tensor.pieces.table) for tensor in held])
     pieces = Pieces.concatenate([tensor.pieces for tensor in present])
     region, nth = expand(counts[regions.holder])
     pieces = pieces.take((np.cumsum(counts) - counts)[regions.holder[region]] + nth)
