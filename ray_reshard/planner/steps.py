@@ -7,6 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from ray_reshard.core.arrays import Ints, Mask, distinct
+from ray_reshard.core.sources import MemorySource, Widened
 from ray_reshard.planner.buffers import BLOCK
 from ray_reshard.planner.copies import Copies, clip
 from ray_reshard.planner.parts import Parts
