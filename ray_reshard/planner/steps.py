@@ -7,7 +7,6 @@ from itertools import pairwise
 import numpy as np
 
 from ray_reshard.core.arrays import Ints, Mask, distinct
-from ray_reshard.core.sources import MemorySource, Widened
 from ray_reshard.planner.buffers import BLOCK
 from ray_reshard.planner.copies import Copies, clip
 from ray_reshard.planner.parts import Parts
@@ -102,7 +101,8 @@ def _schedule(task: Task, blocks: Parts, step: Ints, unchecked: Mask) -> Steps:
         copies = Copies.concatenate([copies, _checks(task.predictions, copies, unchecked)])
     block_at = blocks.start + shift[np.cumsum(opens) - 1]
     reads = coalesce(copies, task.buffers)
-    lengths = ((reads.stop - reads.start) // widening[source])[stored[source]]
+    widening = task.widening[reads.copies.source[reads.first[:-1]]]
+    lengths = (reads.stop - reads.start)[widening > 0] // widening[widening > 0]
     traffic = Traffic(len(lengths), int(lengths.sum()))
     return Steps(int((at + room).max()), blocks, step, block_at, reads, traffic)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ray_reshard.core.arrays import Ints, Mask, distinct, ints
 from ray_reshard.core.shard import FileImage
-from ray_reshard.core.sources import ZEROS, MemorySource, Source
+from ray_reshard.core.sources import MemorySource, Source, Widened
 from ray_reshard.planner.buffers import Buffers
 from ray_reshard.planner.copies import Copies, clip
 from ray_reshard.planner.matching import Matcher
@@ -25,6 +25,8 @@ class Task:
     parts: Parts
     copies: Copies
     sources: list[Source]
+    widening: Ints
+    """For each source, the bytes that it gives per byte read: 0 if the task carries them."""
     stretches: Ints
     """Starts and stops, ascending: a tensor's or a header's share of a part has one checksum."""
     predictions: Ints
@@ -52,6 +54,9 @@ class Planner:
         self.segments = Segments(images)
         self.parts = cut_into_parts(self.segments)
         self.sources = sources
+        # ZEROS is -1, the last place.
+        self._sources_and_zeros = [*sources, _ZEROS]
+        self._widening = ints(list(map(_widening, self._sources_and_zeros)))
         self._matcher = Matcher(self.segments)
         rows = np.zeros((0, 4), dtype=np.int64) if predictions is None else predictions
         self._predictions = rows[np.argsort(address(rows[:, 0], rows[:, 1]))]
@@ -99,11 +104,12 @@ class Planner:
         predictions = self._claim_predictions(copies, unchecked)
         numbers, copies.source = np.unique(copies.source, return_inverse=True)
         predictions[:, 0] = np.searchsorted(numbers, predictions[:, 0])
-        sources = [_ZEROS if n == ZEROS else self.sources[n] for n in numbers.tolist()]
+        sources = [self._sources_and_zeros[number] for number in numbers.tolist()]
+        widening = np.append(self._widening[numbers], 0)
         if is_literal.any():
             literals = self._literals(row[is_literal], stretches[:, is_literal], sources)
             copies = Copies.concatenate([copies, literals])
-        return Task(parts, copies, sources, stretches, predictions, buffers)
+        return Task(parts, copies, sources, widening, stretches, predictions, buffers)
 
     def _literals(self, rows: Ints, stretches: Ints, sources: list[Source]) -> Copies:
         segments = self.segments
@@ -127,6 +133,12 @@ class Planner:
         rows = rows[unchecked[rows]]
         unchecked[rows] = False
         return self._predictions[rows]
+
+
+def _widening(source: Source) -> int:
+    if isinstance(source, Widened):
+        return source.widening
+    return 0 if isinstance(source, MemorySource) else 1
 
 
 def vouching(predicted_at: Ints, copies: Copies) -> Ints:
