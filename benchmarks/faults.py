@@ -12,6 +12,7 @@ import argparse
 import os
 import random
 import shutil
+import sys
 import time
 from collections import Counter
 from contextlib import ExitStack, contextmanager, suppress
@@ -328,6 +329,7 @@ def main():
                 counts = sum((run_trial(site, kind, (arguments.seed, n)) for n in runs), Counter())
                 rows.append([title_of(kind), *(counts[column] for column in COLUMNS)])
                 total += counts
+                print(f"{title_of(kind)}: {len(runs)} runs passed", file=sys.stderr, flush=True)
     rows.append(["all", *(total[column] for column in COLUMNS)])
     title = f"Faults, seed {arguments.seed}, {time.monotonic() - started:.0f} s"
     print_table(title, ["fault, target, executor", *COLUMNS], rows)

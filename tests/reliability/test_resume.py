@@ -113,7 +113,8 @@ def test_a_signal_ends_with_one_line_and_a_journal(tmp_path, large, s3, proxy, n
         text=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
-    lines = [line for line in process.communicate()[1].splitlines() if "Writing" not in line]
+    stderr = process.communicate()[1]
+    lines = [line for line in stderr.splitlines() if "Writing" not in line]
     assert lines == ["Error: Interrupted. Run the same command again to resume."]
     assert process.returncode == 1
     assert ".ray-reshard/claim" not in keys_of(s3, "out")

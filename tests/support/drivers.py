@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import pkgutil
 import signal
 import subprocess
 import sys
@@ -20,12 +21,11 @@ _FILE_EVENTS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.tr
 
 # Forks of one warm process start in milliseconds.
 _CONTEXT = multiprocessing.get_context("forkserver")
+_OURS = [module.name for module in pkgutil.walk_packages(ray_reshard.__path__, "ray_reshard.")]
 _CONTEXT.set_forkserver_preload(
     [
-        "ray_reshard.api.convert",
-        "ray_reshard.formats.old_files",
-        "ray_reshard.storage.s3",
-        "pyarrow.parquet",
+        *(name for name in _OURS if ".ray_" not in name),
+        *("yaml", "pyarrow.parquet", "benchmarks.faults"),
     ]
 )
 
