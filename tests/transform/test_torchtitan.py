@@ -107,3 +107,8 @@ def test_internlm2_keeps_its_similar_names(bench):
 def test_the_trainer_as_a_model_leads_to_the_right_option(bench):
     with pytest.raises(UsageError, match="--to torchtitan"):
         bench.convert(bench.source(*llama()), to="dcp", model="torchtitan")
+
+
+def test_an_embedding_alone_does_not_make_a_source_torchtitans(bench):
+    tensors = {"tok_embeddings.weight": random_bits((4, 4)), "dense.weight": random_bits((4, 4))}
+    assert_same_bits(bench.whole(bench.source(tensors), to="hf"), tensors)
