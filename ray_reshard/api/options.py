@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any
 
 import msgspec
+import numpy as np
 
 from ray_reshard.core.errors import UsageError, some_names
 from ray_reshard.core.limits import MAX_FILE_BYTES
@@ -49,7 +50,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     def among(arguments: Mapping[str, Any]) -> "Options":
         """Pick the options out of a public function's arguments, and check their types."""
         given = {
-            name: os.fspath(value) if isinstance(value, os.PathLike) else value
+            name: _plain(value)
             for name, value in arguments.items()
             if name in Options.__struct_fields__
         }
@@ -87,3 +88,9 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         if self.max_shard_size is None:
             return MAX_FILE_BYTES if self.writer.one_file else DEFAULT_SHARD_SIZE
         return parse_size(self.max_shard_size, "--max-shard-size")
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.item() if isinstance(value, np.generic) else value

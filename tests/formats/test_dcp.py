@@ -182,7 +182,7 @@ def test_the_safetensors_variant_without_an_inner_shard_is_refused(tmp_path):
     source = tmp_path / "src"
     fixture = shared_path("fixtures/torch/dcp_safetensors_2x2/src")
     shutil.copytree(fixture, source, ignore=shutil.ignore_patterns("shard-00002-*"))
-    with pytest.raises(DamagedCheckpointError, match="no file .shard-00002-"):
+    with pytest.raises(DamagedCheckpointError, match=r"no file .shard-00002-"):
         merged(source, tmp_path)
 
 
