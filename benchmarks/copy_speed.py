@@ -2,8 +2,10 @@
 
 import os
 import sys
+import time
 
 from benchmarks.harness import (
+    GIB,
     MEMORY_BACKED,
     MIB,
     RESHARD,
@@ -16,6 +18,7 @@ from benchmarks.harness import (
 )
 from benchmarks.models import write_llama
 
+_CASES = {"TP 4 to 2": ("tp4", 2), "TP 4 to 8": ("tp4", 8), "one file to TP 4": ("whole", 4)}
 _USUAL = [ROOT / ".venv-interop/bin/python", ROOT / "benchmarks/usual_script.py"]
 
 
@@ -25,43 +28,50 @@ def copy_command(source, target, *, sync):
     return ["sh", "-c", copy + ' && sync "$1"/*' * sync, source, target]
 
 
-def compare(folder, gib, *, on_disk):
-    whole, four, out = write_llama(folder / "whole", gib), folder / "tp4", folder / "out"
-    measure([*RESHARD, "convert", whole, four, "--tp", 4])
+def compare(folder, *, on_disk, rest=0):
+    """Return a row for each case. `rest` is the seconds between removing an output and a run."""
 
     def start_clean():
-        remove(out)
+        remove(folder / "out")
         os.sync()
+        time.sleep(rest)
 
     rows = []
-    for case, source, degree in (
-        ("TP 4 to 2", four, 2),
-        ("TP 4 to 8", four, 8),
-        ("1 to 4", whole, 4),
-    ):
+    for case, (name, degree) in _CASES.items():
+        source, out = folder / name, folder / "out"
         commands = {
             "cp": copy_command(source, out, sync=on_disk),
             "ours": [*RESHARD, "convert", source, out, "--tp", degree],
         }
-        runs = race(commands, before=start_clean, rounds=3 if on_disk else 5)
-        ours, copy = runs["ours"], runs["cp"]
+        copy, ours = race(commands, before=start_clean, rounds=3).values()
         row = [case, f"{ours.seconds:.2f} s", f"{ours.peak / MIB:.0f} MiB", f"{copy.seconds:.2f} s"]
         row.append(f"{ours.seconds / copy.seconds:.2f}x")
-        if not on_disk:
-            usual = race({"": [*_USUAL, source, out, degree]}, before=start_clean, rounds=1)[""]
-            row += [f"{usual.seconds:.1f} s, {usual.peak / MIB:,.0f} MiB"]
+        if not (on_disk or rest):
+            start_clean()
+            usual = measure([*_USUAL, source, out, degree])
+            row += [f"{usual.seconds:.1f} s, {usual.peak / GIB:.1f} GiB"]
             row += [f"{usual.seconds / ours.seconds:.1f}x"]
         rows.append(row)
-    header = ["case", "ray-reshard", "peak memory", "cp + sync" if on_disk else "cp", "ratio"]
-    size = (whole / "model.safetensors").stat().st_size / (1 << 30)
-    title = f"{size:.1f} GiB {'on disk' if on_disk else 'in memory-backed storage'}"
-    print_table(title, header + ["usual script", "speed-up"] * (not on_disk), rows)
+    return rows
+
+
+def make_sources(folder, gib):
+    whole = write_llama(folder / "whole", gib)
+    measure([*RESHARD, "convert", whole, folder / "tp4", "--tp", 4])
+    return f"{(whole / 'model.safetensors').stat().st_size / GIB:.1f} GiB"
 
 
 def main(gib=4.0):
-    for parent in (MEMORY_BACKED, ROOT):
-        with scratch(parent) as folder:
-            compare(folder, gib, on_disk=parent == ROOT)
+    header = ["case", "ray-reshard", "peak memory", "cp", "ratio"]
+    with scratch(MEMORY_BACKED) as folder:
+        title = f"{make_sources(folder, gib)} in memory-backed storage"
+        print_table(title, [*header, "usual script", "speed-up"], compare(folder, on_disk=False))
+        # A virtual machine may hand freed memory back to its host within seconds, which makes
+        # new pages slow. Resting first puts both programs on such pages from the start.
+        print_table(f"{title}, after a rest", header, compare(folder, on_disk=False, rest=5))
+    with scratch(ROOT) as folder:
+        title = f"{make_sources(folder, gib)} on disk, against cp and sync"
+        print_table(title, header, compare(folder, on_disk=True))
 
 
 if __name__ == "__main__":

@@ -90,10 +90,18 @@ class Copying:
         pace, executor = self._pace, self._resources.executor
         runs, in_threads = self._planner.divide(pace, done), isinstance(executor, ThreadExecutor)
 
+        busy_files: set[int] = set()
+
         def jobs() -> Generator[_Job, None, None]:
             for task in self._planner.tasks(runs, pace.buffers):
                 sinks = {n: uploads[n] for n in distinct(file_of(task.parts.start)).tolist()}
-                job = CopyJob(task, sinks, check_finite=check_finite, in_order=self._in_order)
+                job = CopyJob(
+                    task,
+                    sinks,
+                    check_finite=check_finite,
+                    in_order=self._in_order,
+                    busy_files=busy_files,
+                )
                 yield _Job(job, [] if in_threads else list(sinks.values()))
 
         not_finite: set[int] = set()

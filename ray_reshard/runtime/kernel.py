@@ -61,6 +61,8 @@ class CopyJob:
     check_finite: bool = False
     in_order: bool = False
     """Whether the sinks take one write at a time, from start to end."""
+    busy_files: set[int] = field(default_factory=set)
+    """Those being written just now. The jobs of one process share it, as a hint."""
 
     @property
     def memory(self) -> int:
@@ -93,8 +95,10 @@ class _Kernel:
             self._steps = steps
             for reads, writes in zip(_reads(steps), self._writes(steps), strict=True):
                 self._each(self._fetch, reads, at_once=self._buffers.remote_source)
-                at_once = self._buffers.whole_parts and not self._job.in_order
-                self._each(self._write, writes, at_once=at_once)
+                if self._buffers.whole_parts:
+                    self._each(self._write, writes, at_once=not self._job.in_order)
+                else:
+                    self._write_to_free_files_first(writes)
             self._outcome.traffic += steps.traffic
         hashes = self._hashes
         self._outcome.checksums = [hashes[number].intdigest() for number in range(len(hashes))]
@@ -174,6 +178,15 @@ class _Kernel:
         )
         for first, stop in _runs(steps.block_step):
             yield writes[first:stop]
+
+    def _write_to_free_files_first(self, writes: list[_Write]) -> None:
+        """Writers of one local file take turns, and the kernel spins while it waits."""
+        busy = self._job.busy_files
+        while writes:
+            write = writes.pop(next((n for n, w in enumerate(writes) if w[0] not in busy), 0))
+            busy.add(write[0])
+            self._write(*write)
+            busy.discard(write[0])
 
     def _write(
         self, file: int, part: int, offset: int, at: int, length: int, hashed: list[list[int]]
