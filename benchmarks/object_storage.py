@@ -52,6 +52,9 @@ class Bench:
         remove(self.folder / "download")
         if self.bucket.fs.exists(self.bucket.url("out")):
             self.bucket.fs.rm(self.bucket.url("out"), recursive=True)
+        # MinIO keeps deleted objects for minutes, which would fill the memory.
+        for deleted in (self.folder / "minio/.minio.sys/tmp/.trash").glob("*"):
+            remove(deleted)
         self.proxy.requests.clear()
 
     def reads_of(self, source, *options):
@@ -102,7 +105,7 @@ class Bench:
         print_table("TP 2 to 8 from S3 to S3, and with 30 ms added to each request", header, cells)
 
 
-def main(gib=2.0):
+def main(gib=1.5):
     with (
         scratch(MEMORY_BACKED) as folder,
         running_minio(folder / "minio") as server,

@@ -107,7 +107,7 @@ def compare(peer, whole, folder, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gib", type=float, default=2)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--folder", type=Path, default=MEMORY_BACKED, help="where to put the files")
     arguments = parser.parse_args()
     with scratch(arguments.folder) as root:

@@ -28,7 +28,7 @@ def layout_file(folder, order):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gib", type=float, default=2)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--folder", default=MEMORY_BACKED)
     options = parser.parse_args()
     with scratch(options.folder) as folder:

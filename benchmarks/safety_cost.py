@@ -3,7 +3,7 @@
 The product has no switch for either, so the other runs take them out of the running program.
 All runs make their files durable before they rename them.
 
-    python -m benchmarks.safety_cost [--gib 4] [--rounds 9] [--disk FOLDER]
+    python -m benchmarks.safety_cost [--gib 4] [--rounds 5] [--disk FOLDER]
 """
 
 import argparse
@@ -61,12 +61,12 @@ def rows_for(place, parent, gib, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--gib", type=float, default=4)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--disk", help="A folder on a disk. Default: the temporary one.")
     arguments = parser.parse_args()
     rows = [
         *rows_for("memory", MEMORY_BACKED, arguments.gib, arguments.rounds),
-        *rows_for("disk", arguments.disk, arguments.gib, max(1, arguments.rounds // 3)),
+        *rows_for("disk", arguments.disk, arguments.gib, arguments.rounds // 2 + 1),
     ]
     title = f"Checksums and the journal: {arguments.gib:g} GiB to --tp 4"
     print_table(title, ["files in", "run", "median seconds", "share of the time saved"], rows)

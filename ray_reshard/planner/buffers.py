@@ -48,7 +48,7 @@ class Buffers:
         lanes = 1
         if remote_source or whole_parts:
             lanes = min(_LANES, max(1, for_lanes // (_REQUEST if remote_source else 4 * BLOCK)))
-        fetch = min(_REQUEST if remote_source else BLOCK, for_lanes // lanes // 2)
+        fetch = min(_REQUEST if remote_source else BLOCK, for_lanes // lanes // 3)
         if remote_source and for_lanes >= _lane_bytes(_REQUEST, remote=True):
             fetch, lanes = _REQUEST, min(_LANES, for_lanes // _lane_bytes(_REQUEST, remote=True))
         step = share - lanes * _lane_bytes(fetch, remote=remote_source or whole_parts)
@@ -68,6 +68,11 @@ class Buffers:
         return self.fetch // 8
 
     @property
+    def scratch(self) -> int:
+        """For the temporaries of a cast."""
+        return min(self.fetch, BLOCK)
+
+    @property
     def gap(self) -> int:
         """Ranges this close are read as one."""
         return 64 * KIB if self.remote_source else 16 * KIB
@@ -79,5 +84,5 @@ class Buffers:
 
 
 def _lane_bytes(fetch: int, *, remote: bool) -> int:
-    """The range, a row more, as much again for casts, and the client's share."""
-    return fetch + fetch // 4 + (min(_IN_FLIGHT, fetch // 2) if remote else 0)
+    """The range, a row more, the scratch, and the client's share."""
+    return fetch + fetch // 8 + min(fetch, BLOCK) + (min(_IN_FLIGHT, fetch // 2) if remote else 0)

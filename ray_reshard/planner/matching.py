@@ -1,6 +1,8 @@
 """Which pieces of the source fill which shards of the target."""
 
-from itertools import groupby
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -32,6 +34,9 @@ class Matcher:
         self._counts = ints([len(selection.regions) for selection in segments.selections])
         self._firsts = np.cumsum(self._counts) - self._counts
         self._dtypes = ints([tensor.dtype.code for tensor in segments.tensors])
+        # Tensors of one size take turns among their replicas, which evens out the bytes.
+        seen: defaultdict[int, Iterator[int]] = defaultdict(itertools.count)
+        self._turns = ints([next(seen[tensor.size]) for tensor in segments.tensors])
         self._ndims = ints([tensor.ndim for tensor in segments.tensors])
 
     def copies(self, rows: Ints) -> Copies:
@@ -68,19 +73,21 @@ class Matcher:
         places = np.argsort(self._ndims[numbers], kind="stable")
         tensors: list[Tensor] = [self._segments.tensors[n] for n in numbers[places].tolist()]
         batches = []
-        for ndim, alike in groupby((tensor.pieces for tensor in tensors), lambda p: p.ndim):
+        for ndim, alike in itertools.groupby(
+            (tensor.pieces for tensor in tensors), lambda p: p.ndim
+        ):
             batch = Pieces.concatenate(list(alike))
             added = [None] * (self._ndim - ndim)
             batches.append(batch.with_axes([*added, *range(ndim)]) if added else batch)
         pieces = Pieces.concatenate(batches)
         owner = np.repeat(places, [len(tensor.pieces) for tensor in tensors])
         if pieces.replica.any():
-            chosen = _choose_replicas(pieces, numbers[owner])
+            chosen = _choose_replicas(pieces, numbers[owner], self._turns)
             return pieces.take(chosen), owner[chosen]
         return pieces, owner
 
 
-def _choose_replicas(pieces: Pieces, tensor: Ints) -> Ints:
+def _choose_replicas(pieces: Pieces, tensor: Ints, turns: Ints) -> Ints:
     """Take turns among the replicas of a box, in a way that no other setting changes."""
     keys = np.vstack([pieces.stop.T, pieces.start.T, tensor])
     order = np.lexsort((pieces.replica, *keys))
@@ -90,9 +97,7 @@ def _choose_replicas(pieces: Pieces, tensor: Ints) -> Ints:
     primary = pieces.replica[order[first]] == 0
     first, count = first[primary], count[primary]
     boxes, tensor = pieces.take(order[first]), keys[-1, first]
-    turn = np.arange(len(first)) - np.searchsorted(tensor, tensor)
-    # Scrambled, or the layers' like tensors would all come from the same replica.
-    turn += (tensor * 2654435761) >> 16
+    turn = np.arange(len(first)) - np.searchsorted(tensor, tensor) + turns[tensor]
     size = (boxes.stop - boxes.start).prod(axis=1) * SIZE_BY_CODE[boxes.stored]
     chosen: Ints = order[first + np.where(size >= _SPREAD_FROM_BYTES, turn % count, 0)]
     return chosen

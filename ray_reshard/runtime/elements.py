@@ -1,6 +1,7 @@
 """The only arithmetic on weights: casts, and looking for values that are not finite."""
 
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -22,14 +23,33 @@ def cast_into(target: Array, source: Array, dtype: DType, stored: DType, scratch
     overflowed = False
     with np.errstate(all="ignore"):
         for tile in _tiles(source.shape, scratch):
-            values = source[tile].view(stored.to_numpy())
-            # torch rounds a double to float first, and converts small floats through it.
-            direct = "float32" in (dtype.name, stored.name) or dtype.name == "float64"
-            target[tile].view(dtype.to_numpy())[...] = values if direct else values.astype("f4")
-            if dtype.size <= stored.size and not _is_finite(target[tile], dtype):
-                lost = ~np.isfinite(target[tile].view(dtype.to_numpy())) & np.isfinite(values)
-                overflowed |= bool(lost.any())
+            old, new = source[tile], target[tile]
+            if (stored.name, dtype.name) == ("bfloat16", "float32"):
+                np.left_shift(old, 16, out=new, dtype=np.uint32)
+            elif stored.size <= 2:
+                _table(dtype, stored).take(old, out=new, mode="wrap")
+            else:
+                _round_into(new, old, dtype, stored)
+            if dtype.size <= stored.size and not _is_finite(new, dtype):
+                lost = ~np.isfinite(new.view(dtype.to_numpy()))
+                overflowed |= bool((lost & np.isfinite(old.view(stored.to_numpy()))).any())
     return overflowed
+
+
+def _round_into(target: Array, source: Array, dtype: DType, stored: DType) -> None:
+    values = source.view(stored.to_numpy())
+    # torch rounds a double to float first, and converts small floats through it.
+    direct = "float32" in (dtype.name, stored.name) or dtype.name == "float64"
+    target.view(dtype.to_numpy())[...] = values if direct else values.astype(np.float32)
+
+
+@cache
+def _table(dtype: DType, stored: DType) -> Array:
+    """The result for every bit pattern: looking it up is several times quicker than rounding."""
+    patterns = np.arange(1 << 8 * stored.size, dtype=f"u{stored.size}")
+    table = np.empty(len(patterns), dtype=f"u{dtype.size}")
+    _round_into(table, patterns, dtype, stored)
+    return table
 
 
 def all_finite(bits: Array, dtype: DType, scratch: int) -> bool:
@@ -45,10 +65,10 @@ def _is_finite(bits: Array, dtype: DType) -> bool:
 
 
 def _tiles(shape: tuple[int, ...], scratch: int) -> Iterator[tuple[slice, slice]]:
-    """Cut an array so that temporaries of four bytes an element fit in `scratch` bytes."""
+    """Cut an array so that temporaries of eight bytes an element fit in `scratch` bytes."""
     rows, columns = shape
-    width = min(columns, max(1, scratch // 4))
-    height = max(1, scratch // 4 // width)
+    width = min(columns, max(1, scratch // 8))
+    height = max(1, scratch // 8 // width)
     for row in range(0, rows, height):
         for column in range(0, columns, width):
             yield slice(row, row + height), slice(column, column + width)

@@ -85,7 +85,7 @@ class _Kernel:
         self._hashes: defaultdict[int, xxhash.xxh3_64] = defaultdict(xxhash.xxh3_64)
         self._outcome = Outcome(job.task.stretches, bytes_written=job.task.parts.nbytes)
         self._buffer = memoryview(b"")
-        self._scratch = self._buffers.longest_row
+        self._scratch = self._buffers.scratch
 
     def run(self) -> Outcome:
         for steps in steps_of(self._task):

@@ -1,7 +1,7 @@
 """S3 and its kin: ranged reads pinned to an ETag, and multipart uploads."""
 
 import io
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,6 +18,7 @@ from ray_reshard.storage.s3_client import (
 from ray_reshard.storage.store import Listing, Store, StoredFile
 
 _CHUNK = 256 << 10
+_SEND = 1 << 20
 
 
 class S3Store(Store):
@@ -165,17 +166,25 @@ class _Multipart:
         return self.store.client.call(method, self.url, UploadId=self.handle, **arguments)
 
 
-class _Body(io.RawIOBase):
-    """A file over part of a task's buffer. botocore takes no memoryview, and bytes are a copy."""
+class _Body:
+    """Part of a task's buffer, sent with no copy.
+
+    botocore takes a file but no memoryview. aiohttp would read a file in small chunks through a
+    thread, but sends what an asynchronous iterator yields as it is.
+    """
 
     def __init__(self, data: memoryview) -> None:
         self._data, self._position = data, 0
 
-    def readable(self) -> bool:
-        return True
+    def __len__(self) -> int:
+        return len(self._data)
 
-    def seekable(self) -> bool:
-        return True
+    async def __aiter__(self) -> AsyncIterator[memoryview]:
+        for start in range(0, len(self._data), _SEND):
+            yield self._data[start : start + _SEND]
+
+    def tell(self) -> int:
+        return self._position
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         self._position = offset + (0, self._position, len(self._data))[whence]
@@ -185,6 +194,3 @@ class _Body(io.RawIOBase):
         chunk = self._data[self._position :][: None if size < 0 else size]
         self._position += len(chunk)
         return bytes(chunk)
-
-    def close(self) -> None:
-        """The HTTP client closes what it has sent, but a retry sends it again."""
