@@ -1,6 +1,6 @@
 """Merging the source ranges of copies into reads: a pure function of gaps and sizes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,16 +11,27 @@ from ray_reshard.planner.copies import Copies
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Reads:
-    """Read i is `start[i]:stop[i]` of one source, and feeds `copies[first[i]:first[i + 1]]`."""
+    """Read i is `start[i]:stop[i]` of one source, and feeds `copies[first[i]:first[i + 1]]`.
+
+    A read that is `by_rows` has one copy, and fetches each of its rows on its own.
+    """
 
     copies: Copies
     first: Ints
     start: Ints
     stop: Ints
+    by_rows: Mask
+
+    def requests_and_bytes(self) -> tuple[Ints, Ints]:
+        if not self.by_rows.any():
+            return np.ones_like(self.start), self.stop - self.start
+        first = self.copies.take(self.first[:-1])
+        nbytes = np.where(self.by_rows, first.rows * first.row_span, self.stop - self.start)
+        return np.where(self.by_rows, first.rows, 1), nbytes
 
 
 def coalesce(copies: Copies, buffers: Buffers) -> Reads:
-    """Only copies with one tag share a read. Reads ascend by tag, source and offset."""
+    """Only copies with one tag share a read. Reads ascend by tag."""
     # From here on, rows are the axis that is the outer one in the source.
     copies.transpose(
         (copies.columns > 1) & ((copies.rows == 1) | (copies.read_column > copies.read_row))
@@ -28,9 +39,12 @@ def coalesce(copies: Copies, buffers: Buffers) -> Reads:
     copies = _shorten_rows(copies, buffers.longest_row)
     reads = _merge(copies, buffers.gap)
     sparse = _is_sparse(reads, buffers.request_cost)
-    if sparse.any():
-        reads = _merge(_row_by_row(reads.copies, sparse), buffers.gap)
-    return _cut(reads, buffers.fetch)
+    if not sparse.any():
+        return _cut(reads, buffers.fetch)
+    by_rows = _in_batches_of_rows(reads.copies.take(sparse), buffers.fetch)
+    if sparse.all():
+        return by_rows
+    return _together(_cut(_merge(reads.copies.take(~sparse), buffers.gap), buffers.fetch), by_rows)
 
 
 def _shorten_rows(copies: Copies, longest: int) -> Copies:
@@ -60,7 +74,7 @@ def _bounded(copies: Copies, begins_anew: Mask) -> Reads:
     first = np.flatnonzero(np.concatenate([[True], begins_anew, [True]]))
     start = np.minimum.reduceat(copies.read_at, first[:-1])
     stop = np.maximum.reduceat(copies.read_at + copies.read_span, first[:-1])
-    return Reads(copies, first, start, stop)
+    return Reads(copies, first, start, stop, np.zeros(len(start), dtype=bool))
 
 
 def _is_sparse(reads: Reads, request_cost: int) -> Mask:
@@ -76,11 +90,23 @@ def _is_sparse(reads: Reads, request_cost: int) -> Mask:
     return gapped
 
 
-def _row_by_row(copies: Copies, which: Mask) -> Copies:
-    copy, row = expand(np.where(which, copies.rows, 1))
-    copies = copies.take(copy)
-    copies.keep_rows(row, np.where(which[copy], 1, copies.rows))
-    return copies
+def _in_batches_of_rows(copies: Copies, longest: int) -> Reads:
+    fitting = longest // copies.row_span
+    copy, nth = expand(-(-copies.rows // fitting))
+    copies, fitting = copies.take(copy), fitting[copy]
+    copies.keep_rows(nth * fitting, np.minimum(fitting, copies.rows - nth * fitting))
+    each = np.ones(len(copies), dtype=bool)
+    return replace(_bounded(copies, each[1:]), by_rows=each)
+
+
+def _together(first: Reads, second: Reads) -> Reads:
+    copies = Copies.concatenate([first.copies, second.copies])
+    read, _ = expand(np.concatenate([np.diff(first.first), np.diff(second.first)]))
+    order = np.argsort(copies.tag, kind="stable")
+    read = read[order]
+    reads = _bounded(copies.take(order), read[1:] != read[:-1])
+    by_rows = np.concatenate([first.by_rows, second.by_rows])
+    return replace(reads, by_rows=by_rows[read[reads.first[:-1]]])
 
 
 def _cut(reads: Reads, longest: int) -> Reads:

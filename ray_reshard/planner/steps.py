@@ -102,8 +102,8 @@ def _schedule(task: Task, blocks: Parts, step: Ints, unchecked: Mask) -> Steps:
     block_at = blocks.start + shift[np.cumsum(opens) - 1]
     reads = coalesce(copies, task.buffers)
     widening = task.widening[reads.copies.source[reads.first[:-1]]]
-    lengths = (reads.stop - reads.start)[widening > 0] // widening[widening > 0]
-    traffic = Traffic(len(lengths), int(lengths.sum()))
+    requests, nbytes = (column[widening > 0] for column in reads.requests_and_bytes())
+    traffic = Traffic(int(requests.sum()), int((nbytes // widening[widening > 0]).sum()))
     return Steps(int((at + room).max()), blocks, step, block_at, reads, traffic)
 
 

@@ -25,8 +25,9 @@ from ray_reshard.storage.store import PartWriter
 
 _BITS = [np.dtype(f"u{dtype.size}") for dtype in DTYPES]
 
-# Source, start, stop and copies; and file, part, offset, place in the buffer, length, checksums.
-_Read = tuple[int, int, int, list[Copy]]
+# Source, start, stop, whether by rows, and copies.
+_Read = tuple[int, int, int, bool, list[Copy]]
+# File, part, offset, place in the buffer, length and checksums.
 _Write = tuple[int, int, int, int, int, list[list[int]]]
 
 
@@ -113,7 +114,10 @@ class _Kernel:
             for item in items:
                 action(*item)
 
-    def _fetch(self, source: int, start: int, stop: int, copies: list[Copy]) -> None:
+    def _fetch(self, source: int, start: int, stop: int, by_rows: bool, copies: list[Copy]) -> None:
+        if by_rows:
+            self._fetch_rows(copies[0])
+            return
         if len(copies) == 1 and _is_verbatim(copies[0]) and not self._job.check_finite:
             at = copies[0].write_at
             self._readers[source].read_into(start, self._buffer[at : at + stop - start])
@@ -125,6 +129,16 @@ class _Kernel:
                 self._check_prediction(copy.write_at, fetched[copy.read_at - start :][: copy.width])
             else:
                 self._assemble(copy, fetched, copy.read_at - start)
+
+    def _fetch_rows(self, copy: Copy) -> None:
+        span = (copy.columns - 1) * copy.read_column + copy.width
+        fetched, read_into = (
+            self._lane_buffer(copy.rows * span),
+            self._readers[copy.source].read_into,
+        )
+        for row in range(copy.rows):
+            read_into(copy.read_at + row * copy.read_row, fetched[row * span : (row + 1) * span])
+        self._assemble(copy._replace(read_row=span), fetched, 0)
 
     def _assemble(self, copy: Copy, fetched: memoryview, at: int) -> None:
         shape, scratch = (copy.rows, copy.columns), self._scratch
@@ -216,10 +230,11 @@ def _reads(steps: Steps) -> Iterator[list[_Read]]:
     reads = steps.reads
     firsts, starts, stops = reads.first.tolist(), reads.start.tolist(), reads.stop.tolist()
     sources = reads.copies.source[reads.first[:-1]].tolist()
+    ranges = list(zip(sources, starts, stops, reads.by_rows.tolist(), strict=True))
     for first, stop in _runs(reads.copies.tag[reads.first[:-1]]):
         base = firsts[first]
         copies = list(map(Copy._make, reads.copies.table[:, base : firsts[stop]].T.tolist()))
         yield [
-            (sources[n], starts[n], stops[n], copies[firsts[n] - base : firsts[n + 1] - base])
+            (*ranges[n], copies[firsts[n] - base : firsts[n + 1] - base])
             for n in range(first, stop)
         ]

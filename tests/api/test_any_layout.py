@@ -103,3 +103,16 @@ def test_every_dtype_with_scalars_and_empty_tensors(tmp_path):
     ray_reshard.convert(tmp_path / "two", tmp_path / "whole", max_shard_size=100)
     assert_same_bits(load_whole(tmp_path / "whole"), tensors)
     assert_same_bits(ray_reshard.load(tmp_path / "whole"), tensors)
+
+
+@pytest.mark.parametrize("memory", ["64KiB", None])
+def test_narrow_columns_of_long_rows_beside_dense_tensors(tmp_path, memory):
+    tensors = {
+        "a": random_bits((9, 8)),
+        "long": random_bits((70, 20_000)),
+        "z": random_bits((5, 8)),
+    }
+    layout = {"mesh": {"tp": 8}, "rules": [{"match": "*", "shard": [None, "tp"]}]}
+    source = save_file(tmp_path / "model.safetensors", tensors)
+    expected = {name: np.split(array, 8, axis=1)[5] for name, array in tensors.items()}
+    assert_same_bits(ray_reshard.load(source, rank=5, layout=layout, memory=memory), expected)
