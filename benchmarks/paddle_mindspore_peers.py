@@ -5,6 +5,7 @@ process that loads the source once, and its result is compared with ours.
 """
 
 import argparse
+import math
 import subprocess
 from pathlib import Path
 
@@ -65,8 +66,8 @@ RULES = [
 
 
 def write_source(folder, gib):
-    """Layers of 88 MiB. MindSpore widens bfloat16 as it converts, so the peers get float16."""
-    config = llama_config(max(1, round(gib * GIB / (88 * MIB))), 2048, 5632, 32, 4, 8000)
+    """Layers of 84 MiB. MindSpore widens bfloat16 as it converts, so the peers get float16."""
+    config = llama_config(math.ceil(gib * GIB / (84 * MIB)), 2048, 5632, 32, 4, 8000)
     tensors = {name: ("BF16", shape) for name, shape in llama_shapes(config).items()}
     write_safetensors(folder / "model.safetensors", tensors)
     return folder
