@@ -27,8 +27,9 @@ from ray_reshard.runtime.resources import Resources
 from ray_reshard.storage.folder import Folder
 from ray_reshard.storage.store import StoredFile
 from ray_reshard.storage.urls import PathOrUrl, find_file, locate
-from ray_reshard.transform.prepare import prepare, undo_source_layout
+from ray_reshard.transform.prepare import prepare
 from ray_reshard.transform.request import ModelFile, Request
+from ray_reshard.transform.source_layout import undo_source_layout
 
 log = logging.getLogger(__name__)
 

@@ -69,7 +69,7 @@ def plan(
     nodes: int | None = None,
     bandwidth: int | str | None = None,
 ) -> Plan:
-    """Plan a conversion from metadata. It takes the options of `convert`, and starts no Ray.
+    """Plan a conversion from metadata. It takes most options of `convert`, and starts no Ray.
 
     `dst` is never touched: it only says whether the target is remote, which by default it is
     if the source is on S3. `html` is a file to write a page to. `nodes` and `bandwidth`, in

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ray_reshard.core.arrays import Shape
@@ -28,6 +29,16 @@ class Box:
 
     def with_range(self, axis: int, start: int, stop: int) -> "Box":
         return Box(replaced(self.start, axis, start), replaced(self.stop, axis, stop))
+
+    def runs(self, most: int) -> Iterator["Box"]:
+        """Yield boxes of at most `most` elements that follow each other in row-major order."""
+        if self.size <= most:
+            yield self
+            return
+        axis = next(axis for axis, length in enumerate(self.shape) if length > 1)
+        step, stop = max(1, most // (self.size // self.shape[axis])), self.stop[axis]
+        for start in range(self.start[axis], stop, step):
+            yield from self.with_range(axis, start, min(start + step, stop)).runs(most)
 
     def __str__(self) -> str:
         return f"[{', '.join(f'{a}:{b}' for a, b in zip(self.start, self.stop, strict=True))}]"

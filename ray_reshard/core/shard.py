@@ -5,10 +5,9 @@ import operator
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-from ray_reshard.core import remap
 from ray_reshard.core.arrays import Shape
 from ray_reshard.core.box import Box
-from ray_reshard.core.tensor import Pieces, Tensor
+from ray_reshard.core.tensor import Tensor
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,19 +66,6 @@ class Shard:
     @property
     def nbytes(self) -> int:
         return self.selection.size * self.tensor.dtype.size
-
-    def rows(self, start: int, stop: int) -> "Shard":
-        """Return a range of dimension 0, for formats that store a shard in several records."""
-        rows = Box.of_shape(self.shape).with_range(0, start, stop)
-        return Shard(self.name, self.tensor, self.selection.crop(rows))
-
-    def to_tensor(self) -> Tensor:
-        blocks = [
-            remap.crop(self.tensor, region.box).pieces.moved(region.local_start)
-            for region in self.selection.regions
-        ]
-        pieces = Pieces.concatenate([Pieces.none(len(self.shape)), *blocks])
-        return Tensor(self.shape, self.tensor.dtype, pieces)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -1,5 +1,6 @@
 """Hugging Face's index, which spreads whole tensors over numbered files."""
 
+import json
 import logging
 import re
 from collections.abc import Callable
@@ -9,6 +10,7 @@ import msgspec
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.documents import parse_json
 from ray_reshard.core.errors import DamagedCheckpointError, IncompleteCheckpointError, some_names
+from ray_reshard.core.shard import Shard
 from ray_reshard.formats.merge import adopt
 from ray_reshard.storage.folder import Folder
 from ray_reshard.storage.store import StoredFile
@@ -57,3 +59,24 @@ def refuse_lone_shard(file: StoredFile, folder: Folder) -> None:
             f"{folder.url} holds only {file.name}, which is named like one file of several, and "
             "no index or manifest. Fetch the rest, or name the file itself to read it alone."
         )
+
+
+def shard_groups(checkpoint: Checkpoint, most_bytes: int) -> list[list[Shard]]:
+    """Return the whole tensors of each file. One that is too large has a file to itself."""
+    groups: list[list[Shard]] = [[]]
+    room = most_bytes
+    for name, tensor in checkpoint.tensors.items():
+        if tensor.nbytes > room and groups[-1]:
+            groups.append([])
+            room = most_bytes
+        groups[-1].append(Shard.whole(name, tensor))
+        room -= tensor.nbytes
+    return groups
+
+
+def index_text(files: dict[str, list[Shard]]) -> bytes:
+    index = {
+        "metadata": {"total_size": sum(s.nbytes for group in files.values() for s in group)},
+        "weight_map": {shard.name: name for name, group in files.items() for shard in group},
+    }
+    return json.dumps(index, indent=2, sort_keys=True).encode() + b"\n"

@@ -15,7 +15,7 @@ from ray_reshard.core.tensor import Tensor
 N = TypeVar("N", int, Ints)
 
 LITERAL = -1
-_OFFSET_BITS = 44
+_OFFSET_BITS = limits.MAX_FILE_BYTES.bit_length() - 1
 
 
 def address(file: N, offset: N | int) -> N:

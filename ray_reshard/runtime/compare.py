@@ -1,9 +1,7 @@
 """Comparing pairs of tensors in batches that fit in memory."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import product
 
 import numpy as np
 
@@ -125,26 +123,13 @@ def _batches(pairs: Sequence[tuple[Tensor, Tensor]], most_bytes: int) -> list[li
     room = 0
     for place, (first, second) in enumerate(pairs):
         width = max(first.dtype.size, second.dtype.size)
-        for box in _boxes(first.shape, most_bytes // width) if first.size else ():
+        for box in Box.of_shape(first.shape).runs(most_bytes // width) if first.size else ():
             if box.size * width > room:
                 batches.append([])
                 room = most_bytes
             batches[-1].append(_Chunk(place, box, (first.dtype, second.dtype)))
             room -= box.size * width
     return batches
-
-
-def _boxes(shape: Shape, most: int) -> Iterator[Box]:
-    """Cut a tensor, in row-major order, into boxes of at most that many elements."""
-    if math.prod(shape) <= most:
-        yield Box.of_shape(shape)
-        return
-    axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= most)
-    inner = shape[axis + 1 :]
-    step = most // math.prod(inner)
-    for *outer, row in product(*map(range, shape[:axis]), range(0, shape[axis], step)):
-        stop = (*(index + 1 for index in outer), min(row + step, shape[axis]), *inner)
-        yield Box((*outer, row, *(0,) * len(inner)), stop)
 
 
 def _tasks(

@@ -11,8 +11,6 @@ from ray_reshard.storage import retries
 from ray_reshard.storage.state import CHECKSUMS, FOLDER, RECEIPT, RUN, Run
 from ray_reshard.storage.store import Upload
 
-Uploads = list[Upload]
-
 
 def record(target: Target, run: Run) -> None:
     target.store.put(target.url_of(RUN), msgspec.json.encode(run))
@@ -39,7 +37,7 @@ def begin(target: Target, run: Run) -> Run:
     return replace(run, stage="writing", uploads=handles)
 
 
-def uploads_of(target: Target, run: Run) -> Uploads:
+def uploads_of(target: Target, run: Run) -> list[Upload]:
     """Staged names are never taken from the record, as the folder may have been moved."""
     staged = list(_staged(target, run))
     handles = run.uploads if target.s3 else [name for _, _, name in staged]

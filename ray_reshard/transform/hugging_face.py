@@ -48,7 +48,7 @@ def with_preset(model: Model, checkpoint: Checkpoint, *, complete: bool) -> Chec
 
 
 def without_preset(checkpoint: Checkpoint) -> Checkpoint:
-    """Take the names for Hugging Face's, once the wrappers that they all share are removed."""
+    """Take the names for Hugging Face's, once their wrappers are removed."""
     if checkpoint.naming is not None:
         raise UnsupportedError(
             f"{checkpoint.url} names its tensors as {checkpoint.naming} does, and no preset gives "

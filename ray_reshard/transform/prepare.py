@@ -17,11 +17,8 @@ from ray_reshard.transform.plausible import require_plausible
 from ray_reshard.transform.preset import find_preset, preset_names
 from ray_reshard.transform.request import ModelFile, Request
 from ray_reshard.transform.selection import select
-from ray_reshard.transform.source_layout import undo_source_layout
 from ray_reshard.transform.spec import parse_transforms
 from ray_reshard.transform.survey import Survey
-
-__all__ = ["prepare", "preset_layouts", "undo_source_layout"]
 
 log = logging.getLogger(__name__)
 
@@ -47,10 +44,10 @@ def prepare(checkpoint: Checkpoint, request: Request) -> Arrangement:
     if request.to == "hf":
         checkpoint = _for_hugging_face(checkpoint, request)
     elif any(degree > 1 for degree in degrees.values()):
-        # A distributed checkpoint stores global tensors, so one copy serves every stage.
         layouts = _preset_layouts(checkpoint, request)
         if degrees.get("pp", 1) > 1 and request.is_complete:
             warn_of_missing_ends(layouts.model, layouts.checkpoint)
+        # A distributed checkpoint stores global tensors, so one copy serves every stage.
         return layouts.arrange(request.degrees, head_copy=request.to != "dcp")
     else:
         checkpoint = _without_cuts(checkpoint, request)
@@ -148,7 +145,7 @@ def _for_hugging_face(checkpoint: Checkpoint, request: Request) -> Checkpoint:
     model, checkpoint = _find_model(checkpoint, request)
     if request.fuse not in (None, bool(model and model.preset.stored_fused)):
         raise UsageError(
-            "--to hf stores branches as transformers loads them. Drop --fuse or --unfuse, or use "
+            f"--to {request.to} decides which branches are fused. Drop --fuse or --unfuse, or use "
             "--to safetensors."
         )
     if checkpoint.config is None:

@@ -185,20 +185,9 @@ def segments(shard: Shard, record_bytes: int = RECORD_BYTES) -> Iterator[bytes |
     """Yield a shard's records, none larger than MindSpore itself writes."""
     dtype = shard.tensor.dtype
     description = numbers(1, shard.shape) + nested(2, DTYPE_NAMES[dtype].encode())
-    for box in _runs(Box.of_shape(shard.shape), record_bytes // dtype.size):
+    for box in Box.of_shape(shard.shape).runs(record_bytes // dtype.size):
         size = box.size * dtype.size
         tensor = nested(2, description + nested(3, b"", size), size)
         yield nested(1, nested(1, shard.name.encode()) + tensor, size)
         whole = size == shard.nbytes
         yield shard if whole else Shard(shard.name, shard.tensor, shard.selection.crop(box))
-
-
-def _runs(box: Box, most: int, axis: int = 0) -> Iterator[Box]:
-    """Yield boxes of at most `most` elements that follow each other in row-major order."""
-    if box.size <= most:
-        yield box
-        return
-    length = box.shape[axis]
-    step = max(1, most // (box.size // length))
-    for start in range(0, length, step):
-        yield from _runs(box.with_range(axis, start, min(start + step, length)), most, axis + 1)

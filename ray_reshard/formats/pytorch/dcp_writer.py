@@ -4,7 +4,7 @@ import logging
 import operator
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 
 from ray_reshard.core.arrays import Shape
@@ -106,15 +106,4 @@ def _boxes(selections: _Selections, shape: Shape, item_size: int) -> list[tuple[
             if all(map(operator.lt, start, stop)):
                 holders[Box(start, stop)].append(rank)
     most = MAX_CHUNK_BYTES // item_size
-    return [(part, ranks) for box, ranks in holders.items() for part in _moderate(box, most)]
-
-
-def _moderate(box: Box, most: int) -> Iterator[Box]:
-    """Cut a box along its leading dimensions into parts of at most `most` elements."""
-    if box.size <= most:
-        yield box
-        return
-    axis = next(axis for axis, length in enumerate(box.shape) if length > 1)
-    step = max(1, most // (box.size // box.shape[axis]))
-    for start in range(box.start[axis], box.stop[axis], step):
-        yield from _moderate(box.with_range(axis, start, min(start + step, box.stop[axis])), most)
+    return [(part, ranks) for box, ranks in holders.items() for part in box.runs(most)]

@@ -1,6 +1,5 @@
 """Writing torch.save files: a whole model as Hugging Face names it, or one file for each rank."""
 
-import json
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -8,6 +7,7 @@ from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.shard import FileImage, Shard
 from ray_reshard.core.sources import ZEROS
 from ray_reshard.formats.entries import WriteOptions
+from ray_reshard.formats.index import index_text, shard_groups
 from ray_reshard.formats.native import manifest
 from ray_reshard.formats.pytorch.files import INDEX, SINGLE, rank_file_name
 from ray_reshard.formats.pytorch.nesting import nested, paths_of, require_distinct
@@ -23,7 +23,7 @@ def write(arrangement: Arrangement, options: WriteOptions) -> list[FileImage]:
             for rank, shards in enumerate(arrangement.shards_by_rank())
         ]
         return [*images, FileImage(manifest.NAME, [manifest.encode(arrangement)], marker=True)]
-    groups = _groups(checkpoint, options.max_shard_size)
+    groups = shard_groups(checkpoint, options.max_shard_size)
     paths = paths_of(checkpoint.tensors, checkpoint.paths)
     # Whoever reads an index expects flat state dicts, so nested state stays in one file.
     if len(groups) == 1 or any(len(path) > 1 for path in paths.values()):
@@ -37,23 +37,7 @@ def write(arrangement: Arrangement, options: WriteOptions) -> list[FileImage]:
         FileImage(name, _segments(group, {} if number else checkpoint.values, checkpoint))
         for number, (name, group) in enumerate(files.items())
     ]
-    index = {
-        "metadata": {"total_size": sum(tensor.nbytes for tensor in checkpoint.tensors.values())},
-        "weight_map": {shard.name: name for name, group in files.items() for shard in group},
-    }
-    return [*images, FileImage(INDEX, [json.dumps(index, indent=2).encode()], marker=True)]
-
-
-def _groups(checkpoint: Checkpoint, most: int) -> list[list[Shard]]:
-    groups: list[list[Shard]] = [[]]
-    filled = 0
-    for name, tensor in checkpoint.tensors.items():
-        filled += tensor.nbytes
-        if filled > most and groups[-1]:
-            groups.append([])
-            filled = tensor.nbytes
-        groups[-1].append(Shard.whole(name, tensor))
-    return groups
+    return [*images, FileImage(INDEX, [index_text(files)], marker=True)]
 
 
 def _segments(

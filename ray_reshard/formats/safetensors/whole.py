@@ -1,12 +1,10 @@
 """One safetensors file, or several with an index."""
 
-import json
-
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.errors import IncompleteCheckpointError, some_names
-from ray_reshard.core.shard import FileImage, Shard
+from ray_reshard.core.shard import FileImage
 from ray_reshard.formats.entries import ReadOptions, WriteOptions
-from ray_reshard.formats.index import read_indexed, refuse_lone_shard
+from ray_reshard.formats.index import index_text, read_indexed, refuse_lone_shard, shard_groups
 from ray_reshard.formats.safetensors.header import file_image, read_header
 from ray_reshard.layout.arrangement import Arrangement
 from ray_reshard.storage.folder import Folder
@@ -42,14 +40,7 @@ def read_folder(folder: Folder, options: ReadOptions) -> Checkpoint:
 
 
 def write(arrangement: Arrangement, options: WriteOptions) -> list[FileImage]:
-    groups: list[list[Shard]] = [[]]
-    room = options.max_shard_size
-    for name, tensor in arrangement.checkpoint.tensors.items():
-        if tensor.nbytes > room and groups[-1]:
-            groups.append([])
-            room = options.max_shard_size
-        groups[-1].append(Shard.whole(name, tensor))
-        room -= tensor.nbytes
+    groups = shard_groups(arrangement.checkpoint, options.max_shard_size)
     for group in groups:
         group.sort(key=lambda shard: -shard.tensor.dtype.size)
     if len(groups) == 1:
@@ -58,9 +49,5 @@ def write(arrangement: Arrangement, options: WriteOptions) -> list[FileImage]:
         f"model-{number:05}-of-{len(groups):05}.safetensors": group
         for number, group in enumerate(groups, 1)
     }
-    index = {
-        "metadata": {"total_size": sum(shard.nbytes for group in groups for shard in group)},
-        "weight_map": {shard.name: name for name, group in files.items() for shard in group},
-    }
-    text = json.dumps(index, indent=2, sort_keys=True).encode() + b"\n"
-    return [*map(file_image, files, files.values()), FileImage(_INDEX, [text], marker=True)]
+    index = FileImage(_INDEX, [index_text(files)], marker=True)
+    return [*map(file_image, files, files.values()), index]

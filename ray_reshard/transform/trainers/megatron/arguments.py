@@ -50,9 +50,6 @@ class Arguments(msgspec.Struct, frozen=True):
     mscale: float = 1.0
     mscale_all_dim: float = 0.0
 
-    num_experts: _Size = None
-    moe_ffn_hidden_size: _Size = None
-    moe_shared_expert_intermediate_size: _Size = None
     moe_router_topk: _Size = None
     moe_router_pre_softmax: bool | None = None
     moe_router_score_function: str | None = None
