@@ -133,9 +133,9 @@ class _Run(Generic[R]):
                 "If workers run out of memory, lower --memory or use larger nodes. "
                 "Run the same command again to resume."
             ) from None
+        self.resubmitted += 1
         if not attempts.running:
             log.info("Running a task again after %s.", type(error).__name__)
-            self.resubmitted += 1
             self._submit(attempts, "DEFAULT")
 
     def _race_late_jobs(self) -> None:

@@ -126,7 +126,9 @@ SAMPLE = [
 def test_a_sample_of_the_campaign(site, kind):
     counts = faults.run_trial(site, kind, seed=1)
     assert counts["bit-exact"] == 1
-    assert kind[2] == "threads" or (counts["hit"] and counts["retries"])
+    assert kind[2] == "threads" or counts["hit"]
+    # A killed node may have held no task, or a second copy may win before Ray reports the loss.
+    assert counts["retries"] or not faults.title_of(kind).startswith("workers killed")
 
 
 def test_workers_that_always_die_are_not_tried_for_ever(site, small, out):
