@@ -197,7 +197,9 @@ class _Kernel:
         """Writers of one local file take turns, and the kernel spins while it waits."""
         busy = self._job.busy_files
         while writes:
-            write = writes.pop(next((n for n, w in enumerate(writes) if w[0] not in busy), 0))
+            # A copy: were a file freed during the search, its blocks would be hashed out of order.
+            taken = busy.copy()
+            write = writes.pop(next((n for n, w in enumerate(writes) if w[0] not in taken), 0))
             busy.add(write[0])
             self._write(*write)
             busy.discard(write[0])
