@@ -50,6 +50,10 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         int | str | None,
         _option("Target", "Per file of whole tensors [5GB; for torch, one file].", "SIZE"),
     ] = None
+    carry: Annotated[str | list[str], _option("Target", "Copy these side files too.", "GLOB")] = []
+    drop_optimizer: Annotated[
+        bool, _option("Target", "Let a training target go without the optimizer's state.")
+    ] = False
     target_storage: Annotated[
         dict[str, Any] | None,
         _option("Target", "Options of its file system.", flag=None, decides=False),

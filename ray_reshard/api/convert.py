@@ -42,6 +42,8 @@ def convert(
     exclude: Sequence[str] = (),
     transforms: Sequence[Mapping[str, Any]] = (),
     max_shard_size: int | str | None = None,
+    carry: Sequence[str] = (),
+    drop_optimizer: bool = False,
     overwrite: bool = False,
     check_replicas: bool = False,
     check_finite: bool = False,

@@ -93,6 +93,8 @@ def plan(
     exclude: Sequence[str] = (),
     transforms: Sequence[Mapping[str, Any]] = (),
     max_shard_size: int | str | None = None,
+    carry: Sequence[str] = (),
+    drop_optimizer: bool = False,
     overwrite: bool = False,
     ranks_per_node: int | None = None,
     node_order: Sequence[str] = (),
