@@ -1,14 +1,13 @@
 """From a source's URL to the files of a target. No stage reads a weight or calls an earlier one."""
 
 import gc
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.saved_run import OptimizerState
 from ray_reshard.core.shard import FileImage
-from ray_reshard.frameworks import notes
 from ray_reshard.frameworks.framework import Writer
 from ray_reshard.frameworks.request import Request
 from ray_reshard.frameworks.target_limits import require_room_to_cut
@@ -54,20 +53,18 @@ def lay_out(
     *,
     predict: bool = True,
     write: bool = True,
-    carried: Container[str] | None = None,
     apart: bool = False,
 ) -> Conversion:
-    """`carried` limits the side files to those that an earlier run took.
-
-    With `apart`, each rank will see only the files of its own node.
-    """
+    """With `apart`, each rank will see only the files of its own node."""
     request = request_of(options, averages=len(listed(src)) > 1)
-    inputs = read_inputs(src, request, predict=predict, carried=carried)
+    inputs = read_inputs(src, request, predict=predict)
     weights, request = _imported(inputs, request)
     weights = edited(weights, request, inputs.template)
     weights = exported(weights, request)
     arrangement, optimizer = _sharded(inputs.sources[0], weights, request, is_written=write)
-    images = _images(arrangement, request, carried, apart=apart) if write else []
+    images = []
+    if write:
+        images = file_images(request.writer, arrangement, request.options.shard_bytes, apart=apart)
     return Conversion(inputs.sources[0], request.writer, arrangement, images, optimizer)
 
 
@@ -87,14 +84,6 @@ def _sharded(
         require_room_to_cut(weights.checkpoint, request.degrees.get("fsdp", 1), request.writer)
     resuming.refuse_new_cuts(weights, lambda rest: sharded(rest, request))
     return resuming.settled(source, sharded(weights, request), request)
-
-
-def _images(
-    arrangement: Arrangement, request: Request, carried: Container[str] | None, *, apart: bool
-) -> list[FileImage]:
-    images = file_images(request.writer, arrangement, request.options.shard_bytes, apart=apart)
-    has_notes = carried is None or notes.NAME in carried
-    return [image for image in images if has_notes or image.name != notes.NAME]
 
 
 @without_collection()

@@ -2,28 +2,22 @@
 
 import logging
 import time
-from collections.abc import Container
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import product
 
 from msgspec import structs
 
 from ray_reshard.api.earlier_run import EarlierRun, without_spent_run
-from ray_reshard.api.first_release import revision_of
 from ray_reshard.api.nodes import (
     dealt_out,
     is_on_nodes,
     refuse_overlap_on_nodes,
     to_be_replaced,
 )
-from ray_reshard.api.overlap import files_read, refuse_overlap, side_files_in
+from ray_reshard.api.overlap import files_read, refuse_overlap, without_side_files_in
 from ray_reshard.api.running import predicting_first, resources_for
 from ray_reshard.api.target import Contents, Way
-from ray_reshard.core.errors import UnsupportedError, some_names
 from ray_reshard.core.saved_run import NO_STATE, OptimizerState
-from ray_reshard.frameworks import notes
 from ray_reshard.options import Options
 from ray_reshard.pipeline import Conversion, lay_out
 from ray_reshard.runtime import staging
@@ -37,7 +31,6 @@ from ray_reshard.runtime.transfer import FINITE, REPLICAS, Transfer, Work
 from ray_reshard.stages.inputs import Sources, listed
 from ray_reshard.storage import patience, retries
 from ray_reshard.storage.holder import Claim
-from ray_reshard.storage.state import Receipt
 from ray_reshard.storage.urls import PathOrUrl, locate, locate_target
 
 log = logging.getLogger(__name__)
@@ -88,14 +81,6 @@ def run_conversion(
         return predicting_first(converting.attempt)
 
 
-def _warn_of_missing(target: Target, work: Work, receipt: Receipt) -> None:
-    if missing := [path for path in work.run.receipt.files if path not in receipt.files]:
-        log.warning(
-            "%s was begun without %s. Once it is finished, --overwrite adds that.",
-            *(target.url, some_names(missing)),
-        )
-
-
 class _Converting:
     def __init__(
         self,
@@ -125,14 +110,12 @@ class _Converting:
                 raise contents.not_empty()
             if self._options.overwrite:
                 contents.refuse_training_run()
-            conversion, work = self._plan_as_before(contents, predict)
+            conversion, work = self._plan_for(contents, predict)
             work = self._dealt_out(conversion, work)
             contents = replace(contents, target=self._target)
         # A finished target needs no claim, and so no right to write.
         is_tidy = len(contents.state.names) == 2
         if is_tidy and self._earlier.is_done(contents, work):
-            return self._report(conversion, None)
-        if self._earlier.is_done_by_first_release(contents, conversion, work):
             return self._report(conversion, None)
         with claiming(self._target) as claim:
             return self._report(conversion, self._run(work, conversion, claim))
@@ -148,46 +131,26 @@ class _Converting:
         receipt = structs.replace(receipt, copies=dict.fromkeys(sorted(shared), len(self._nodes)))
         return replace(work, run=structs.replace(work.run, receipt=receipt))
 
-    def _plan_as_before(self, contents: Contents, predict: bool) -> tuple[Conversion, Work]:
-        """Return the plan that the target has, if this source and these options can give it."""
+    def _plan_for(self, contents: Contents, predict: bool) -> tuple[Conversion, Work]:
+        """An earlier run with another plan may have found the predictions wrong."""
         conversion, work = self._plan(predict)
-        run = contents.state.run
-        receipt = run.receipt if run else contents.state.receipt
-        if receipt is None or receipt.plan == work.plan:
+        if contents.plan in (None, work.plan) or work.checkpoint.predictions is None:
             return conversion, work
-        # The earlier run may have found the predictions wrong, or have taken fewer side files.
-        predicts = [predict, False] if work.checkpoint.predictions is not None else [predict]
-        choices = [None, receipt.files] if run or not self._options.overwrite else [None]
-        for carried, predicting in list(product(choices, predicts))[1:]:
-            with suppress(UnsupportedError):  # It may need one of those files.
-                earlier = self._plan(predicting, carried)
-                if earlier[1].plan == receipt.plan:
-                    _warn_of_missing(self._target, work, receipt)
-                    return earlier
-        return conversion, work
+        return self._plan(False)
 
-    def _plan(
-        self, predict: bool, carried: Container[str] | None = None
-    ) -> tuple[Conversion, Work]:
-        options = self._options
-        plan = partial(
-            lay_out, self._src, options, predict=predict, apart=is_on_nodes(self._target.url)
-        )
-        conversion = plan(carried=carried)
-        # A target inside the source's folder is none of its side files.
-        if strays := side_files_in(conversion.source, self._target.url):
-            conversion = plan(carried={*conversion.source.side_files, notes.NAME} - strays)
+    def _plan(self, predict: bool) -> tuple[Conversion, Work]:
+        options, url = self._options, self._target.url
+        conversion = lay_out(self._src, options, predict=predict, apart=is_on_nodes(url))
+        conversion = without_side_files_in(url, conversion)
         checkpoint = conversion.arrangement.checkpoint
         refuse_overlap(files_read(checkpoint), self._target.url)
         checks = [FINITE] * options.check_finite + [REPLICAS] * options.check_replicas
-        name, revision = conversion.writer.name, revision_of(conversion, options)
-        return conversion, Work.of(
-            checkpoint, conversion.images, name, checks, self._job_options, revision
-        )
+        name = conversion.writer.name
+        return conversion, Work.of(checkpoint, conversion.images, name, checks, self._job_options)
 
     def _run(self, work: Work, conversion: Conversion, claim: Claim) -> Totals | None:
         target, writer = self._target, conversion.writer
-        contents = without_spent_run(Contents.of(target), conversion, work)
+        contents = without_spent_run(Contents.of(target))
         if self._earlier.is_done(contents, work):
             staging.sweep(target)
             return None

@@ -1,22 +1,31 @@
 """Whether what a target holds came from the same source and options."""
 
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ray_reshard.api.first_release import unrevised
+import numpy as np
+
 from ray_reshard.api.running import resources_for
 from ray_reshard.api.target import Contents
+from ray_reshard.core.dtypes import BYTE
+from ray_reshard.core.errors import some_names
+from ray_reshard.frameworks import notes
+from ray_reshard.frameworks.file_kinds import DESCRIPTION, is_weights
+from ray_reshard.frameworks.side_files import LOADED_FILES
 from ray_reshard.options import Options
-from ray_reshard.pipeline import Conversion
+from ray_reshard.planner.segments import file_of
 from ray_reshard.runtime import staging
+from ray_reshard.runtime.compare import check_comparisons
 from ray_reshard.runtime.journal import read_entries
 from ray_reshard.runtime.progress import Progress
 from ray_reshard.runtime.resources import Resources
-from ray_reshard.runtime.source_stamp import gives_entries, gives_table
+from ray_reshard.runtime.source_stamp import gives_entries, gives_files
 from ray_reshard.runtime.stages import Stages
 from ray_reshard.runtime.target import Target
 from ray_reshard.runtime.transfer import Work, check_only
+from ray_reshard.runtime.verify import is_intact
 from ray_reshard.storage.state import Receipt
 
 log = logging.getLogger(__name__)
@@ -25,15 +34,10 @@ _CONFIRMED: set[tuple[str, ...]] = set()
 """Targets, plans and stamps whose source has been read again, so that a watching job reads once."""
 
 
-def without_spent_run(contents: Contents, conversion: Conversion, work: Work) -> Contents:
-    """Discard a run that lacks nothing more, or that this release cannot go on with."""
+def without_spent_run(contents: Contents) -> Contents:
+    """Discard a run whose files have all appeared."""
     target, run = contents.target, contents.state.run
-    if run is None:
-        return contents
-    is_begun = not run.is_committing and run.source == work.run.source
-    if is_begun and unrevised(run.receipt, work, conversion):
-        log.warning("An earlier release began %s in another form. Starting over.", target.url)
-    elif run.stage != "placing" or staging.still_open(target, run) != []:
+    if run is None or run.stage != "placing" or staging.still_open(target, run) != []:
         return contents
     staging.discard(target, run)
     return Contents.of(target)
@@ -52,57 +56,84 @@ class EarlierRun:
             yield resources
 
     def is_same(self, contents: Contents, work: Work) -> bool:
-        run = contents.state.run
-        if run is None or run.receipt.plan != work.plan:
+        """Whether the unfinished run has so far written what this one would."""
+        run, ours = contents.state.run, work.run
+        if run is None or [*run.receipt.files.items()] != [*ours.receipt.files.items()]:
             return False
-        if run.receipt.source_stamp == work.run.receipt.source_stamp:
+        if run.receipt.plan != work.plan and run.source_hash != ours.source_hash:
+            return False
+        if _origin(run.receipt) == _origin(ours.receipt):
             return True
         entries, _ = read_entries(contents.target, run)
         with self._comparing() as resources:
             return gives_entries(work.planner, entries, resources)
 
     def is_done(self, contents: Contents, work: Work) -> bool:
-        receipt = contents.state.receipt
-        if receipt is None or self._is_stale or not contents.is_finished(work):
+        """Whether the target is finished, and this run would give it the same bytes."""
+        target, receipt = contents.target, contents.state.receipt
+        if receipt is None or contents.state.run or self._is_stale:
             return False
-        self._is_stale = not self._holds_result(contents.target, receipt, work)
+        ours, paths = work.run.receipt.files, self._deciding_files(receipt, work)
+        if any(ours.get(path) != receipt.files.get(path) for path in paths):
+            return False
+        if target.missing({path: size for path, size in receipt.files.items() if path in ours}):
+            return False
+        self._is_stale = not self._holds_result(target, receipt, work, paths)
+        if not self._is_stale and (odd := receipt.files.keys() ^ ours.keys()):
+            log.warning(
+                "%s was written earlier, and differs from a new conversion in having or lacking "
+                "%s. --overwrite writes it anew.",
+                *(target.url, some_names(sorted(odd), most=20)),
+            )
         return not self._is_stale
 
-    def _holds_result(self, target: Target, receipt: Receipt, work: Work) -> bool:
-        """Make the checks that the receipt does not answer for."""
-        stamp = work.run.receipt.source_stamp
-        checks = set(work.run.receipt.checked).difference(receipt.checked)
-        pair = (target.url, receipt.source_stamp, work.plan, stamp)
-        is_touched = stamp != receipt.source_stamp and pair not in _CONFIRMED
-        if not (checks or is_touched or self._distrust):
-            return True
-        from ray_reshard.runtime.verify import is_intact
+    def _deciding_files(self, receipt: Receipt, work: Work) -> set[str]:
+        """Return the files in which the target must equal the plan, if it is to stay."""
+        ours = work.run.receipt
+        if self._options.overwrite:
+            return {*ours.files, *receipt.files}
+        # A job keeps its own export, though another release may describe it in other words.
+        is_own = ours.job_options and ours.job_options == receipt.job_options
+        if is_own and receipt.plan != ours.plan and (weights := _weights(work)):
+            return weights
+        # Like any file that a user puts there, one that no loader reads does no harm.
+        return {*ours.files, *filter(_is_loaded, receipt.files)}
 
+    def _holds_result(self, target: Target, receipt: Receipt, work: Work, paths: set[str]) -> bool:
+        """Make the checks that the receipt does not answer for."""
+        ours = work.run.receipt
+        is_other_plan = receipt.plan != ours.plan
+        checks = set(ours.checked).difference(() if is_other_plan else receipt.checked)
+        pair = (target.url, *_origin(receipt), *_origin(ours), str(len(paths)))
+        is_in_doubt = _origin(receipt) != _origin(ours) and pair not in _CONFIRMED
+        if not (checks or is_in_doubt or self._distrust):
+            return True
         with self._comparing() as resources:
+            if is_in_doubt:
+                if not gives_files(work.planner, target, paths, resources):
+                    return False
+                check_comparisons(work.checkpoint, resources)
+                _CONFIRMED.add(pair)
             if self._distrust and not is_intact(target, receipt, resources):
                 return False
-            if is_touched:
-                if not gives_table(work.planner, target, resources):
-                    return False
-                _CONFIRMED.add(pair)
             check_only(work, checks, resources)
         return True
 
-    def is_done_by_first_release(
-        self, contents: Contents, conversion: Conversion, work: Work
-    ) -> bool:
-        """Its plan cannot be made again, so the weights are compared."""
-        target, receipt = contents.target, contents.state.receipt
-        if receipt is None or contents.state.run or self._options.overwrite:
-            return False
-        images = unrevised(receipt, work, conversion)
-        if not images or target.missing(receipt.files):
-            return False
-        alike = Work.of(work.checkpoint, images, receipt.format, [])
-        with self._comparing() as resources:
-            if not gives_table(alike.planner, target, resources):
-                return False
-            check_only(work, set(work.run.receipt.checked), resources)
-        if conversion.writer.revised:
-            log.warning("An earlier release wrote %s. --overwrite renews its metadata.", target.url)
-        return True
+
+def _origin(receipt: Receipt) -> tuple[str, str]:
+    """Two runs that agree in this give the same bytes. Others may, and checksums tell."""
+    return receipt.plan, receipt.source_stamp
+
+
+def _weights(work: Work) -> set[str]:
+    """Return the files of the plan that hold tensors, and not only text or settings."""
+    segments = work.planner.segments
+    # A copied file is a vector of bytes. A literal's tensor is -1, the last place.
+    is_tensor = np.array([*((t.dtype, t.ndim) != (BYTE, 1) for t in segments.tensors), False])
+    files = np.unique(file_of(segments.start[is_tensor[segments.tensor]]))
+    return {segments.names[number] for number in files.tolist()}
+
+
+def _is_loaded(path: str) -> bool:
+    names = f"{LOADED_FILES}|{DESCRIPTION}|{notes.NAME}"
+    return is_weights(path) or re.fullmatch(names, path) is not None

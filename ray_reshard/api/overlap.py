@@ -3,10 +3,13 @@
 import os
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.errors import TargetError
+from ray_reshard.core.sources import MemorySource
 from ray_reshard.frameworks.file_kinds import DESCRIPTION
+from ray_reshard.pipeline import Conversion
 from ray_reshard.storage import places
 from ray_reshard.storage.store import StoredFile
 
@@ -25,10 +28,16 @@ def refuse_overlap(source_urls: Iterable[str], target_url: str) -> None:
         )
 
 
-def side_files_in(checkpoint: Checkpoint, folder: str) -> set[str]:
-    below = {name: content for name, content in checkpoint.side_files.items() if "/" in name}
-    urls = {n: [checkpoint.sources[s].url for s in t.pieces.source] for n, t in below.items()}
-    return {name for name in below if places.inside(folder, urls[name])}
+def without_side_files_in(folder: str, conversion: Conversion) -> Conversion:
+    """What lies in a target inside the source's folder is none of the source's side files."""
+    checkpoint, strays = conversion.arrangement.checkpoint, set()
+    for name, content in checkpoint.side_files.items():
+        numbers = content.pieces.source.tolist() if "/" in name else []
+        if places.inside(folder, (checkpoint.sources[number].url for number in numbers)):
+            strays.add(name)
+            for number in numbers:
+                checkpoint.sources[number] = MemorySource(name, b"")
+    return replace(conversion, images=[i for i in conversion.images if i.name not in strays])
 
 
 def source_among(urls: Iterable[str], checkpoint: Checkpoint) -> str | None:

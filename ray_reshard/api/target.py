@@ -42,9 +42,6 @@ class Contents:
         receipt = self.state.run.receipt if self.state.run else self.state.receipt
         return receipt.plan if receipt else None
 
-    def is_finished(self, work: Work) -> bool:
-        return self.plan == work.plan and not self.state.run and not self._missing(work)
-
     def _missing(self, work: Work) -> list[str]:
         return self.target.missing(work.run.receipt.files)
 
@@ -67,6 +64,10 @@ class Contents:
             )
         elif self.state.receipt:
             why = ": it holds the result of other options, or of another or an earlier source"
+            ours, theirs = work.run.receipt.files if work else {}, self.state.receipt.files
+            odd = sorted({path for path, _ in ours.items() ^ theirs.items()})
+            if work and odd and len(odd) < len(ours):
+                why += f", and differs in {some_names(odd)}"
         return TargetError(
             f"The target {self.target.url} exists and is not empty{why}. "
             "Choose another, or give --overwrite."

@@ -1,6 +1,5 @@
 """What readers and writers are given beside their files."""
 
-from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,8 +19,6 @@ class ReadOptions:
     """As --source-release gives it."""
     optimizer: bool = False
     """Whether to read optimizer state that is saved apart from the weights."""
-    carried: Container[str] | None = None
-    """If given, the only side files to take beside the config, the tokenizer and their kin."""
 
 
 @dataclass(frozen=True, slots=True)

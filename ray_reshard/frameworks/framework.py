@@ -97,8 +97,6 @@ class Writer:
     listed: bool = False
     refuses: str = ""
     """The names of tensors that could not be read back."""
-    revised: str = ""
-    """Matches the files that the first release wrote otherwise, or not at all."""
     rank_files: str | None = None
     """Matches the files that one rank alone loads, with its number in a group."""
     stores_global_tensors: bool = False

@@ -68,7 +68,7 @@ def with_other_files(
             around.append(path)
         elif fault := fault_of(file):
             found.left[path] = f"it is {fault}"
-        elif options.carried is None or path in options.carried:
+        else:
             checkpoint.side_files[path] = checkpoint.bytes_of(file)
     first = urls[0].rpartition("/")[2] if urls else checkpoint.url
     reason = f"weights beside the checkpoint of {first} are not read with it"

@@ -1,5 +1,6 @@
 """The segments of all target files, as columns in one address space."""
 
+import json
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -78,20 +79,20 @@ class Segments:
         return [item.name if isinstance(item, Shard) else None for item in items]
 
     def fingerprint(self, sources: Sequence[Source]) -> str:
-        """Hash all that decides the bytes of the target, and nothing else."""
-        digest = xxhash.xxh3_128(repr(self.names).encode())
-        digest.update(
-            repr(
-                [(s.url, s.size, s.version) for s in sources if not isinstance(s, Packed)]
-            ).encode()
-        )
+        """Hash all that decides the bytes of the target, and no name of a class or a field."""
+        read = [[s.url, s.size, s.version] for s in sources if not isinstance(s, Packed)]
+        digest = xxhash.xxh3_128(json.dumps([self.names, read]).encode())
         for column in (self.start, self.stop, self.tensor, self.selection):
             digest.update(column.tobytes())
         for tensor in self.tensors:
-            digest.update(f"{tensor.dtype}{tensor.shape}{len(tensor.pieces)}".encode())
+            digest.update(f"{tensor.dtype.name}{tensor.shape}{len(tensor.pieces)}".encode())
             digest.update(tensor.pieces.table.tobytes())
+        numbers: list[int] = []
         for selection in self.selections:
-            digest.update(repr(selection).encode())
+            numbers += (len(selection.shape), len(selection.regions), *selection.shape)
+            for region in selection.regions:
+                numbers += (*region.box.start, *region.box.stop, *region.local_start)
+        digest.update(ints(numbers).tobytes())
         for row in self.item[self.tensor == LITERAL].tolist():
             literal = self.items[row]
             assert isinstance(literal, bytes)

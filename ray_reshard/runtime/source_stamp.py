@@ -5,7 +5,7 @@ stamp only raises the question, and checksums answer it.
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import closing
 
 import numpy as np
@@ -14,12 +14,14 @@ import xxhash
 from ray_reshard.core.arrays import Ints, ints
 from ray_reshard.core.errors import DamagedCheckpointError
 from ray_reshard.core.sources import Source
-from ray_reshard.planner.segments import address, file_of
+from ray_reshard.planner.segments import address, file_of, offset_of
 from ray_reshard.planner.tasks import Planner
 from ray_reshard.runtime import checksums
+from ray_reshard.runtime.checksums import Checksums
 from ray_reshard.runtime.copying import Copying, Nowhere
 from ray_reshard.runtime.resources import Resources
 from ray_reshard.runtime.target import Target
+from ray_reshard.runtime.verify import differing_rows
 from ray_reshard.storage.local import LocalStore
 from ray_reshard.storage.state import CHECKSUMS, Entry
 from ray_reshard.storage.store import StoredFile
@@ -35,31 +37,82 @@ def stamp_of(sources: Sequence[Source]) -> str:
 
 
 def gives_entries(planner: Planner, entries: Sequence[Entry], resources: Resources) -> bool:
-    """Whether the source still gives the bytes that these tasks wrote."""
-    parts = zip(file_of(planner.parts.start).tolist(), planner.parts.number.tolist(), strict=True)
-    others = set(parts) - {(file, part) for entry in entries for file, part, _ in entry.parts}
-    return _gives(planner, checksums.rows_of(entries), others, resources)
+    """Whether the plan gives the bytes that these tasks wrote."""
+    written = {(file, part) for entry in entries for file, part, _ in entry.parts}
+    rows = checksums.rows_of(entries)
+    computed = _computed(planner, _parts(planner) - written, rows, resources)
+    return computed is not None and np.array_equal(computed, rows)
 
 
-def gives_table(planner: Planner, target: Target, resources: Resources) -> bool:
-    """Whether the source still gives the bytes of a finished target, in the planner's files."""
-    table = target.store.stat(target.url_of(CHECKSUMS))
+def gives_files(
+    planner: Planner, target: Target, paths: Collection[str], resources: Resources
+) -> bool:
+    """Whether the plan gives the bytes that a finished target has in these files."""
+    names = planner.segments.names
+    stored = _stored_rows(target, names)
+    if stored is None:
+        return False
+    others = {(file, part) for file, part in _parts(planner) if names[file] not in paths}
+    computed = _computed(planner, others, stored, resources)
+    if computed is None:
+        return False
+    # Where S3 copied a range, the stored rows have other edges. Those files are read instead.
+    start, stop, xxh3 = computed.T
+    file = file_of(start)
+    unmatched = np.unique(file[_matching(computed, stored) < 0]).tolist()
+    if not unmatched:
+        return True
+    table = Checksums(names, [], file, file, offset_of(start), stop - start, xxh3.astype(np.uint64))
+    found = target.files(names[number] for number in unmatched)
+    files = [(found[names[number]], np.flatnonzero(file == number)) for number in unmatched]
+    return not differing_rows(table, files, resources)
+
+
+def _parts(planner: Planner) -> set[tuple[int, int]]:
+    parts = planner.parts
+    return set(zip(file_of(parts.start).tolist(), parts.number.tolist(), strict=True))
+
+
+def _stored_rows(target: Target, names: list[str]) -> Ints | None:
+    """Return the target's checksums as `checksums.rows_of` would, with files in this order."""
     try:
-        found = table and checksums.decode(table)
+        table = (
+            checksums.decode(file)
+            if (file := target.store.stat(target.url_of(CHECKSUMS)))
+            else None
+        )
     except DamagedCheckpointError:
-        return False
-    if not found:
-        return False
-    numbers = {name: number for number, name in enumerate(planner.segments.names)}
-    file = ints([numbers.get(name, -1) for name in found.file_names])[found.file]
-    start = address(file, found.offset)
-    rows = np.stack([start, start + found.length, found.xxh3.view(np.int64)], axis=1)[file >= 0]
-    return _gives(planner, rows[np.argsort(rows[:, 0])], set(), resources)
+        return None
+    if table is None:
+        return None
+    numbers = {name: number for number, name in enumerate(names)}
+    number = ints([numbers.get(name, -1) for name in table.file_names])[table.file]
+    start = address(number, table.offset)
+    rows = np.stack([start, start + table.length, table.xxh3.view(np.int64)], axis=1)[number >= 0]
+    return rows[np.argsort(rows[:, 0])]
 
 
-def _gives(planner: Planner, rows: Ints, skip: set[tuple[int, int]], resources: Resources) -> bool:
-    log.info("The source's files have been touched. Reading them to see whether they changed.")
+def _matching(rows: Ints, known: Ints) -> Ints:
+    """Return for each row the known one with the same start and stop, or -1."""
+    if len(known) == 0:
+        return np.full(len(rows), -1)
+    place = np.minimum(np.searchsorted(known[:, 0], rows[:, 0]), len(known) - 1)
+    return np.where((known[place, :2] == rows[:, :2]).all(axis=1), place, -1)
+
+
+def _computed(
+    planner: Planner, skip: set[tuple[int, int]], known: Ints, resources: Resources
+) -> Ints | None:
+    """Return the plan's checksums, writing nothing, or None once one contradicts a known one."""
+    log.info("Reading the source to see whether it gives what the target holds.")
     nowhere = [Nowhere()] * len(planner.segments.names)
     tasks = Copying(planner, LocalStore(), resources).run(nowhere, skip, "", check_finite=False)
+    entries = []
     with closing(tasks):
-        return np.array_equal(checksums.rows_of(list(tasks)), rows)
+        for entry in tasks:
+            rows = checksums.rows_of([entry])
+            place = _matching(rows, known)
+            if (known[place[place >= 0], 2] != rows[place >= 0, 2]).any():
+                return None
+            entries.append(entry)
+    return checksums.rows_of(entries)

@@ -7,7 +7,6 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 
 import xxhash
-from msgspec import structs
 from msgspec.structs import replace
 
 from ray_reshard.core.checkpoint import Checkpoint
@@ -56,14 +55,12 @@ class Work:
         format_name: str,
         checks: list[str],
         job_options: str = "",
-        revision: int = 0,
     ) -> "Work":
         planner = Planner(images, checkpoint.sources, checkpoint.predictions)
         segments, sources = planner.segments, checkpoint.sources
         files = dict(zip(segments.names, segments.file_sizes.tolist(), strict=True))
         plan = segments.fingerprint(sources)
         receipt = Receipt(VERSION, format_name, plan, files, checks, job_options, stamp_of(sources))
-        receipt = structs.replace(receipt, revision=revision)
         read = [source for source in sources if not isinstance(source, Computation | Maximum)]
         versions = repr([(source.url, source.size, source.version) for source in read])
         run = Run(
@@ -120,11 +117,14 @@ class Transfer:
         return self._copying.totals
 
     def _compare(self, earlier: Resumable | None) -> None:
-        """A run is recorded only after its comparisons, so they are not made again."""
+        """A run is recorded only after its comparisons, so the same plan need not repeat them."""
         checkpoint = self._work.checkpoint
-        if earlier is None:
+        passed = (
+            earlier.run.receipt if earlier and earlier.run.receipt.plan == self._work.plan else None
+        )
+        if passed is None:
             check_comparisons(checkpoint, self._resources)
-        if REPLICAS in self._checks and not (earlier and REPLICAS in earlier.run.receipt.checked):
+        if REPLICAS in self._checks and not (passed and REPLICAS in passed.checked):
             check_comparisons(replica_comparisons(checkpoint), self._resources)
 
     def _begin(self) -> Run:

@@ -1,6 +1,6 @@
 """Reading a finished target again, against its checksums."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import pairwise
@@ -83,17 +83,7 @@ def find_damage(target: Target, receipt: Receipt, resources: Resources) -> list[
             problem = f"the file {found or 'is missing'}{' on a node' * (path in receipt.copies)}"
             damage.append(Damage(file=path, tensor=None, offset=0, length=size, problem=problem))
             rows_of.pop(path, None)
-    remote, cores = target.store.remote, resources.executor.cores
-    concurrency = _REMOTE_JOBS if remote and cores > 1 else cores
-    memory = min(8 * MIB if remote else MIB, max(4 * KIB, resources.memory // (2 * concurrency)))
-    jobs = (
-        job for path, rows in rows_of.items() for job in _jobs(files[path], table, rows, memory)
-    )
-    differing = []
-    with resources.progress("Verifying", sum(files[path].size for path in rows_of)) as advance:
-        for nbytes, rows in resources.executor.run(jobs, concurrency):
-            advance(nbytes)
-            differing += rows
+    differing = differing_rows(table, [(files[p], rows) for p, rows in rows_of.items()], resources)
     return damage + [
         Damage(
             file=table.file_names[table.file[row]],
@@ -102,8 +92,24 @@ def find_damage(target: Target, receipt: Receipt, resources: Resources) -> list[
             length=int(table.length[row]),
             problem="the checksum differs",
         )
-        for row in sorted(differing)
+        for row in differing
     ]
+
+
+def differing_rows(
+    table: Checksums, files: Sequence[tuple[StoredFile, Ints]], resources: Resources
+) -> list[int]:
+    """Read each file at the given rows, which follow each other, and return those that differ."""
+    remote, cores = any(file.remote for file, _ in files), resources.executor.cores
+    concurrency = _REMOTE_JOBS if remote and cores > 1 else cores
+    memory = min(8 * MIB if remote else MIB, max(4 * KIB, resources.memory // (2 * concurrency)))
+    jobs = (job for file, rows in files for job in _jobs(file, table, rows, memory))
+    differing = []
+    with resources.progress("Verifying", sum(file.size for file, _ in files)) as advance:
+        for nbytes, rows in resources.executor.run(jobs, concurrency):
+            advance(nbytes)
+            differing += rows
+    return sorted(differing)
 
 
 def is_intact(target: Target, receipt: Receipt, resources: Resources) -> bool:

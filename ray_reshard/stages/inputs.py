@@ -1,7 +1,7 @@
 """All that a conversion reads: its sources, an adapter, and a model to imitate."""
 
 import os
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -37,15 +37,11 @@ def listed(src: Sources) -> list[PathOrUrl]:
     return many
 
 
-def read_inputs(
-    src: Sources, request: Request, *, predict: bool, carried: Container[str] | None
-) -> Inputs:
+def read_inputs(src: Sources, request: Request, *, predict: bool) -> Inputs:
     options, plain = request.options, Options(source_storage=request.options.source_storage)
     sources, beside, trains = [], [], request.writer.trains and not request.averages
     for location in listed(src):
-        source = read(
-            location, options, request.family, predict=predict, optimizer=trains, carried=carried
-        )
+        source = read(location, options, request.family, predict=predict, optimizer=trains)
         saved = None
         if options.merge_lora or request.writer.takes_adapter:
             folder = next(_folders(location, source, options))

@@ -2,7 +2,6 @@
 
 import logging
 import re
-from collections.abc import Container
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -41,7 +40,6 @@ def read(
     *,
     predict: bool,
     optimizer: bool = False,
-    carried: Container[str] | None = None,
 ) -> Checkpoint:
     store, url = locate(src, options.source_storage)
     layout_file = None
@@ -50,7 +48,7 @@ def read(
     config_file, base = _given_config(options)
     config = None if config_file is None else read_config(config_file)
     read_options = ReadOptions(
-        layout_file, config, predict, family, options.source_release, optimizer, carried
+        layout_file, config, predict, family, options.source_release, optimizer
     )
     checkpoint, layout = read_checkpoint(store, url, read_options)
     own = _own_config(checkpoint)

@@ -42,8 +42,6 @@ class Receipt(_Versioned, frozen=True, omit_defaults=True):
     """A hash of the inodes and change times of a local source's files."""
     copies: dict[str, int] = {}
     """On how many nodes' own disks each file lies, if on more than one."""
-    revision: int = 0
-    """1 where the first release had another plan for the same source and options."""
 
 
 class Entry(msgspec.Struct, frozen=True):

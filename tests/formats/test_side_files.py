@@ -5,8 +5,7 @@ import pytest
 import ray_reshard
 from ray_reshard.core import limits
 from ray_reshard.frameworks.registry import WRITERS
-from tests.support.drivers import Driver, Trap
-from tests.support.llama import files_of, save_llama
+from tests.support.llama import save_llama
 from tests.support.places import converted, in_format, keys_of, put, visible
 from tests.support.shared import shared_path
 
@@ -96,19 +95,6 @@ def test_a_target_inside_the_source_is_not_carried_into_itself(src):
     files = visible(converted(src, out, overwrite=True))
     assert files.keys() == {*own, "config.json", "model.safetensors"}
     assert ray_reshard.convert(src, out).already_done
-
-
-@pytest.mark.parametrize("finished", [True, False])
-def test_a_target_that_was_begun_with_fewer_is_still_ours(tmp_path, src, finished, caplog):
-    """As those of the first release were."""
-    out = tmp_path / "out"
-    Driver(src, out, None if finished else Trap("receipt.json"), tp=2).result()
-    carried = put(src, "utils.py")
-    report = ray_reshard.convert(src, out, tp=2)
-    assert (report.already_done, report.bytes_written) == (finished, 0)
-    assert "without 'utils.py'" in caplog.text
-    assert "utils.py" not in files_of(out)
-    assert carried.items() <= converted(src, out, tp=2, overwrite=True).items()
 
 
 def test_what_lies_around_the_weights_is_taken_or_named(tmp_path, src, caplog):

@@ -90,3 +90,14 @@ def test_what_is_changed_or_checked_is_read(source, s3, options):
             ray_reshard.convert(source, s3.url("out"), **options)
     else:
         assert ray_reshard.plan(source, s3.url("out"), **options).bytes_to_read >= WEIGHT.nbytes
+
+
+def test_a_copied_target_with_another_hash_is_done_if_it_has_the_same_bytes(written, source, s3):
+    """Its rows of checksums end where those of the source do."""
+    ray_reshard.convert(source, s3.url("out"), layout=ROWS)
+    assert ray_reshard.convert(written, s3.url("out"), layout=ROWS).already_done
+    changed = WEIGHT.copy()
+    changed[0, 5000].view(np.uint32)[0] ^= 1
+    other = save_file(written.parent / "other.safetensors", {"w": changed})
+    with pytest.raises(ReshardError, match="is not empty"):
+        ray_reshard.convert(other, s3.url("out"), layout=ROWS)

@@ -33,7 +33,6 @@ FRAMEWORK = Framework(
             "megatron.writer:write",
             files=rf"{_STEP}(__\d+_\d+\.distcp|common\.pt|config\.json|{TRAINER_FILES})",
             markers=rf"{_TRACKERS}|{_STEP}(\.metadata|metadata\.json)",
-            revised=rf"latest_train_state\.pt|{_STEP}(\.metadata|common\.pt|{TRAINER_FILES})",
             sharded=True,
             stores_global_tensors=True,
             holds=("values", "opaque"),
