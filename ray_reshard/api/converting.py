@@ -7,7 +7,7 @@ from functools import partial
 
 from msgspec import structs
 
-from ray_reshard.api.earlier_run import EarlierRun, without_spent_run
+from ray_reshard.api.earlier_run import EarlierRun, renew_receipt, without_spent_run
 from ray_reshard.api.nodes import (
     dealt_out,
     is_on_nodes,
@@ -31,6 +31,7 @@ from ray_reshard.runtime.transfer import FINITE, REPLICAS, Transfer, Work
 from ray_reshard.stages.inputs import Sources, listed
 from ray_reshard.storage import patience, retries
 from ray_reshard.storage.holder import Claim
+from ray_reshard.storage.state import JobRecord
 from ray_reshard.storage.urls import PathOrUrl, locate, locate_target
 
 log = logging.getLogger(__name__)
@@ -74,10 +75,11 @@ def run_conversion(
     *,
     distrust: bool = False,
     job_options: str = "",
+    job: JobRecord | None = None,
 ) -> Report:
     """With `distrust`, a finished target is verified before it counts as done."""
     with patience.lasting(options.retry_for):
-        converting = _Converting(src, dst, options, progress, distrust, job_options)
+        converting = _Converting(src, dst, options, progress, distrust, job_options, job)
         return predicting_first(converting.attempt)
 
 
@@ -90,10 +92,11 @@ class _Converting:
         progress: Progress,
         distrust: bool,
         job_options: str,
+        job: JobRecord | None,
     ) -> None:
         self._started, self._retries, self._stages = time.monotonic(), retries.count(), Stages()
         self._src, self._options, self._progress = src, options, progress
-        self._job_options = job_options
+        self._job_options, self._job = job_options, job
         self._earlier = EarlierRun(options, progress, self._stages, distrust=distrust)
         self._target = to_be_replaced(Target(*locate_target(dst, options.target_storage)))
         self._removed: list[str] = []
@@ -108,6 +111,7 @@ class _Converting:
             contents = Contents.of(self._target)
             if not (contents.is_empty or contents.state.names or self._options.overwrite):
                 raise contents.not_empty()
+            contents.refuse_earlier_step(self._job)
             if self._options.overwrite:
                 contents.refuse_training_run()
             conversion, work = self._plan_for(contents, predict)
@@ -116,6 +120,7 @@ class _Converting:
         # A finished target needs no claim, and so no right to write.
         is_tidy = len(contents.state.names) == 2
         if is_tidy and self._earlier.is_done(contents, work):
+            renew_receipt(contents, work)
             return self._report(conversion, None)
         with claiming(self._target) as claim:
             return self._report(conversion, self._run(work, conversion, claim))
@@ -146,11 +151,14 @@ class _Converting:
         refuse_overlap(files_read(checkpoint), self._target.url)
         checks = [FINITE] * options.check_finite + [REPLICAS] * options.check_replicas
         name = conversion.writer.name
-        return conversion, Work.of(checkpoint, conversion.images, name, checks, self._job_options)
+        return conversion, Work.of(
+            checkpoint, conversion.images, name, checks, self._job_options, self._job
+        )
 
     def _run(self, work: Work, conversion: Conversion, claim: Claim) -> Totals | None:
         target, writer = self._target, conversion.writer
         contents = without_spent_run(Contents.of(target))
+        contents.refuse_earlier_step(self._job)
         if self._earlier.is_done(contents, work):
             staging.sweep(target)
             return None

@@ -1,22 +1,23 @@
 """Whether what a target holds came from the same source and options."""
 
 import logging
-import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
+import msgspec
 import numpy as np
+from msgspec import structs
 
 from ray_reshard.api.running import resources_for
 from ray_reshard.api.target import Contents
 from ray_reshard.core.dtypes import BYTE
-from ray_reshard.core.errors import some_names
-from ray_reshard.frameworks import notes
-from ray_reshard.frameworks.file_kinds import DESCRIPTION, is_weights
-from ray_reshard.frameworks.side_files import LOADED_FILES
+from ray_reshard.core.errors import ReshardError, some_names
+from ray_reshard.core.sizes import MIB
+from ray_reshard.frameworks.old_files import is_loaded
 from ray_reshard.options import Options
 from ray_reshard.planner.segments import file_of
 from ray_reshard.runtime import staging
+from ray_reshard.runtime.claim import claiming
 from ray_reshard.runtime.compare import check_comparisons
 from ray_reshard.runtime.journal import read_entries
 from ray_reshard.runtime.progress import Progress
@@ -26,12 +27,14 @@ from ray_reshard.runtime.stages import Stages
 from ray_reshard.runtime.target import Target
 from ray_reshard.runtime.transfer import Work, check_only
 from ray_reshard.runtime.verify import is_intact
-from ray_reshard.storage.state import Receipt
+from ray_reshard.storage.state import RECEIPT, Receipt, State
 
 log = logging.getLogger(__name__)
 
 _CONFIRMED: set[tuple[str, ...]] = set()
 """Targets, plans and stamps whose source has been read again, so that a watching job reads once."""
+# A smaller source is read again in a moment, so its target is left untouched.
+_WORTH_RENEWING = 64 * MIB
 
 
 def without_spent_run(contents: Contents) -> Contents:
@@ -41,6 +44,21 @@ def without_spent_run(contents: Contents) -> Contents:
         return contents
     staging.discard(target, run)
     return Contents.of(target)
+
+
+def renew_receipt(contents: Contents, work: Work) -> None:
+    """Record that a job's target is up to date, so that its next pass need not find that out."""
+    target, receipt, ours = contents.target, contents.state.receipt, work.run.receipt
+    if receipt is None or ours.job is None or sum(ours.files.values()) < _WORTH_RENEWING:
+        return
+    renewed = structs.replace(receipt, job_options=ours.job_options, job=ours.job)
+    if not receipt.is_of_job(ours.job_options, ours.job) or receipt.files == ours.files:
+        renewed = structs.replace(renewed, plan=ours.plan, source_stamp=ours.source_stamp)
+    if renewed != receipt:
+        with suppress(ReshardError), claiming(target):  # It may be busy, or read-only.
+            state = State.read(target.store, target.url)
+            if state.receipt == receipt and state.run is None:
+                target.store.put(target.url_of(RECEIPT), msgspec.json.encode(renewed) + b"\n")
 
 
 class EarlierRun:
@@ -93,11 +111,11 @@ class EarlierRun:
         if self._options.overwrite:
             return {*ours.files, *receipt.files}
         # A job keeps its own export, though another release may describe it in other words.
-        is_own = ours.job_options and ours.job_options == receipt.job_options
+        is_own = receipt.is_of_job(ours.job_options, ours.job)
         if is_own and receipt.plan != ours.plan and (weights := _weights(work)):
             return weights
         # Like any file that a user puts there, one that no loader reads does no harm.
-        return {*ours.files, *filter(_is_loaded, receipt.files)}
+        return {*ours.files, *filter(is_loaded, receipt.files)}
 
     def _holds_result(self, target: Target, receipt: Receipt, work: Work, paths: set[str]) -> bool:
         """Make the checks that the receipt does not answer for."""
@@ -132,8 +150,3 @@ def _weights(work: Work) -> set[str]:
     is_tensor = np.array([*((t.dtype, t.ndim) != (BYTE, 1) for t in segments.tensors), False])
     files = np.unique(file_of(segments.start[is_tensor[segments.tensor]]))
     return {segments.names[number] for number in files.tolist()}
-
-
-def _is_loaded(path: str) -> bool:
-    names = f"{LOADED_FILES}|{DESCRIPTION}|{notes.NAME}"
-    return is_weights(path) or re.fullmatch(names, path) is not None

@@ -11,9 +11,13 @@ from ray_reshard.runtime.commit import OldFiles
 from ray_reshard.runtime.target import Target
 from ray_reshard.runtime.transfer import Resumable, Work
 from ray_reshard.storage.folder import Folder
-from ray_reshard.storage.state import FOLDER, Run, State
+from ray_reshard.storage.state import FOLDER, JobRecord, Run, State
 
 log = logging.getLogger(__name__)
+
+
+class LaterStepError(TargetError):
+    """The target holds a later step of the same run."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +48,16 @@ class Contents:
 
     def _missing(self, work: Work) -> list[str]:
         return self.target.missing(work.run.receipt.files)
+
+    def refuse_earlier_step(self, job: JobRecord | None) -> None:
+        receipt = self.state.receipt
+        if job and receipt and receipt.job and receipt.job.is_later_than(job):
+            is_whole = not self.target.missing(receipt.files, receipt.copies)
+            raise (LaterStepError if is_whole else TargetError)(
+                f"{self.target.url} holds {'' if is_whole else 'a part of '}step "
+                f"{receipt.job.step}, which is not replaced by the earlier step {job.step}. If "
+                "training has gone back, remove the folder or choose another."
+            )
 
     def refuse_training_run(self) -> None:
         from ray_reshard.frameworks.old_files import refuse_training_run

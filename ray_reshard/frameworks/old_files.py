@@ -2,15 +2,21 @@
 
 import re
 from collections.abc import Collection
+from contextlib import suppress
 
-from ray_reshard.core.errors import TargetError, some_names
+from ray_reshard.core.errors import (
+    DamagedCheckpointError,
+    TargetError,
+    UnsupportedError,
+    some_names,
+)
 from ray_reshard.frameworks import notes
 from ray_reshard.frameworks.file_kinds import DESCRIPTION, INDEX, TRACKER, is_weights
 from ray_reshard.frameworks.framework import Writer
 from ray_reshard.frameworks.really_read import really_read
 from ray_reshard.frameworks.recognition import checkpoints_in, several
-from ray_reshard.frameworks.registry import WRITERS
-from ray_reshard.frameworks.side_files import LOADED_FILES
+from ray_reshard.frameworks.registry import WRITERS, file_reader
+from ray_reshard.frameworks.side_files import CONFIG, LOADED_FILES
 from ray_reshard.frameworks.steps import foreign_steps, is_a_step, trackers_in
 from ray_reshard.storage.folder import Folder
 from ray_reshard.storage.state import Receipt
@@ -18,6 +24,15 @@ from ray_reshard.storage.state import Receipt
 # Lightning's lightning_logs/version_0/checkpoints/step=9.ckpt/checkpoint/ is the deepest.
 _DEPTH = 5
 _MARKERS = re.compile("|".join([DESCRIPTION, *(writer.markers for writer in WRITERS.values())]))
+_LOADED = re.compile(f"{LOADED_FILES}|{DESCRIPTION}|{notes.NAME}")
+_MODEL_MARKERS = "|".join(w.markers for w in WRITERS.values() if not w.takes_adapter)
+# transformers applies the first to the model beside it, and vLLM prefers the second to that model.
+_OVERRIDES = re.compile(r"adapter_config\.json|consolidated.*\.safetensors")
+
+
+def is_loaded(path: str) -> bool:
+    """Whether some loader would take a file of this name for a part of a model."""
+    return is_weights(path) or _LOADED.fullmatch(path) is not None
 
 
 def refuse_training_run(folder: Folder, ours: Collection[str]) -> list[str]:
@@ -38,21 +53,34 @@ def refuse_training_run(folder: Folder, ours: Collection[str]) -> list[str]:
 
 
 def replacement(
-    folder: Folder, receipt: Receipt | None, new: Collection[str], writer: Writer
+    folder: Folder,
+    receipt: Receipt | None,
+    new: Collection[str],
+    writer: Writer,
+    tensors: Collection[str],
 ) -> tuple[list[str], list[str]]:
     """Return what goes, and what stays though it looks like part of a model.
 
     Refuse a folder that would not be the new checkpoint's alone once the old one has gone.
     """
     paths = refuse_training_run(folder, receipt.files if receipt else ())
-    old = {*(receipt.files if receipt else _one_checkpoint(folder)), *new}
+    old = {*(receipt.files if receipt else _one_checkpoint(folder, writer)), *new}
     # The walk leaves out hidden and very deep folders.
     unseen = [path for path in old if path.count("/") > _DEPTH or re.search(r"(^|/)\..*/", path)]
     paths += [path for path in sorted(unseen) if folder.store.stat(f"{folder.url}/{path}")]
     removed = [path for path in paths if path in old]
     staying = [path for path in paths if path not in old]
     _refuse_stranded_trackers(folder, old, set(removed).difference(new), new)
-    _refuse_mixture(folder.without(path.partition("/")[0] for path in removed), staying, writer)
+    rest = folder.without(path.partition("/")[0] for path in removed)
+    rivals = _other_checkpoints(rest, staying, writer)
+    if CONFIG in new and re.fullmatch(writer.markers, "model.safetensors"):
+        rivals += _loaded_with_whole_model(rest, new, tensors)
+    if rivals:
+        raise TargetError(
+            f"The target {rest.url} holds {some_names(dict.fromkeys(rivals))}, which is no part "
+            "of the checkpoint that --overwrite replaces, and would be loaded with the new one or "
+            "in its place. Move it away, or choose another target."
+        )
     like_a_model = re.compile(f"{LOADED_FILES}|{INDEX}")
     return removed, [p for p in staying if is_weights(p) or like_a_model.fullmatch(p)]
 
@@ -64,17 +92,20 @@ def markers_first(paths: list[str]) -> tuple[list[str], list[str]]:
     return markers, [path for path in paths if not _MARKERS.fullmatch(path)]
 
 
-def _one_checkpoint(folder: Folder) -> list[str]:
-    found = checkpoints_in(folder)
+def _one_checkpoint(folder: Folder, writer: Writer) -> list[str]:
+    """Return the files that a loader would take in place of those that the writer makes."""
+    # An adapter is loaded on top of the whole model beside it, and not in its place.
+    found = [f for f in checkpoints_in(folder) if not (writer.takes_adapter and f.is_whole_model)]
     if len(found) > 1:
         raise TargetError(
             f"{several(folder, found)} --overwrite replaces only one. Remove or move away the "
             "other, or choose another target."
         )
     read = really_read(found[0].reader, folder) if found else []
-    # Of several loose files of weights, none is more of the checkpoint than the others.
-    is_loose = found and found[0].reader.last_resort and not any(map(_MARKERS.fullmatch, read))
-    return [*([] if is_loose and not {*found[0].names} <= {*read} else read), notes.NAME]
+    # Loose weights, such as an adapter or embeddings, are loaded only by one who names them.
+    is_taken = re.compile(f"{_MODEL_MARKERS}|{writer.files}").fullmatch
+    is_loose = found and found[0].reader.last_resort and not any(map(is_taken, read))
+    return [*([] if is_loose else read), notes.NAME]
 
 
 def _refuse_stranded_trackers(
@@ -90,18 +121,27 @@ def _refuse_stranded_trackers(
         )
 
 
-def _refuse_mixture(rest: Folder, staying: list[str], writer: Writer) -> None:
+def _other_checkpoints(rest: Folder, staying: list[str], writer: Writer) -> list[str]:
     taken = re.compile(writer.loaded)
     rivals = list(filter(taken.fullmatch, staying))
-    # Loaders prefer this file to any other of whole tensors.
-    comes_first = taken.fullmatch("model.safetensors")
+    # Loaders prefer this file to any other of whole tensors. An adapter may lie beside its base.
+    comes_first = taken.fullmatch("model.safetensors") or writer.takes_adapter
     for found in checkpoints_in(rest):
         is_rival = not (found.reader.last_resort or (found.is_whole_model and comes_first))
         if is_rival and found.is_proven and really_read(found.reader, rest):
             rivals += found.names
-    if rivals:
-        raise TargetError(
-            f"The target {rest.url} holds {some_names(dict.fromkeys(rivals))}, which is no part "
-            "of the checkpoint that --overwrite replaces, and would be loaded with the new one or "
-            "in its place. Move it away, or choose another target."
-        )
+    return rivals
+
+
+def _loaded_with_whole_model(
+    rest: Folder, new: Collection[str], tensors: Collection[str]
+) -> list[str]:
+    """Return the files that would change what transformers or vLLM load from the folder."""
+    rivals = list(filter(_OVERRIDES.fullmatch, rest.files))
+    if "model.safetensors" in new:  # With no index, vLLM loads every such file.
+        for _, file in rest.matching(r".*\.safetensors"):
+            reader = file_reader(file.name)
+            with suppress(DamagedCheckpointError, UnsupportedError):
+                if reader and not reader.read(file).tensors.keys().isdisjoint(tensors):
+                    rivals.append(file.name)
+    return rivals

@@ -7,8 +7,11 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 
+import xxhash
+
 from ray_reshard.api.converting import Report, run_conversion
 from ray_reshard.api.nodes import is_on_nodes, reaching
+from ray_reshard.api.target import LaterStepError
 from ray_reshard.core.errors import IncompleteCheckpointError, ReshardError
 from ray_reshard.jobs.cluster import Cluster
 from ray_reshard.jobs.job import Job, Target, read_job
@@ -16,11 +19,12 @@ from ray_reshard.jobs.logs import log_event
 from ray_reshard.jobs.report import Outcome, RunReport, Status, summarize
 from ray_reshard.jobs.secrets import Secrets, public_url
 from ray_reshard.jobs.spec import Every
-from ray_reshard.jobs.steps import STEP, Step, find_steps
+from ray_reshard.jobs.steps import STEP, Step, find_steps, listing_of
 from ray_reshard.runtime.claim import ClaimedError
 from ray_reshard.runtime.progress import Advance
 from ray_reshard.runtime.receipt import finished_receipt
 from ray_reshard.storage import patience
+from ray_reshard.storage.state import JobRecord
 from ray_reshard.storage.urls import PathOrUrl, locate
 
 _PROGRESS_SECONDS = 10.0
@@ -46,10 +50,12 @@ class Runner:
         self._job, self._cluster = job, Cluster(job.name, stack)
         self.secrets = Secrets(target.options for target in job.targets)
         self._outcomes: list[Outcome] = []
+        self._listings: dict[tuple[str, str], bytes] = {}
         self._started = time.monotonic()
 
     def make_pass(self) -> None:
         self._outcomes, self._started, self._cluster.refusal = [], time.monotonic(), None
+        self._listings.clear()
         with ExitStack() as stack:
             self._pass_over_steps(stack)
 
@@ -102,7 +108,13 @@ class Runner:
 
     def _bring_up_to_date(self, step: Step, target: Target) -> Status:
         try:
-            done = None if self._has_receipt(target) else self._convert(step, target)
+            with patience.lasting(target.options.retry_for):
+                record = self._record(step, target)
+                stays = self._stays(target, record)
+            done = None if stays else self._convert(step, target, record)
+        except LaterStepError as error:
+            log_event("message", str(error), logging.WARNING)
+            outcome = self._outcome("skipped", step, target)
         except Exception as error:
             outcome = self._outcome_of(error, step, target)
         else:
@@ -115,20 +127,46 @@ class Runner:
             self._cluster.metrics.record(target, outcome)
         return outcome.status
 
-    def _has_receipt(self, target: Target) -> bool:
-        """Only a folder that is named after its step tells by itself what it was made from."""
-        if STEP not in self._job.targets[target.place].path or target.options.overwrite:
-            return False
-        with patience.lasting(target.options.retry_for):
-            receipt = finished_receipt(*locate(target.path, target.options.target_storage))
-        return receipt is not None and receipt.job_options == self._stamp(target)
+    def _sources(self, step: Step) -> list[str]:
+        return [each.fill(self._job.source) for each in (*step.before, step)]
 
-    def _convert(self, step: Step, target: Target) -> Report:
+    def _record(self, step: Step, target: Target) -> JobRecord:
+        """List the step, and the files that options name. Each is listed once in a pass."""
+        storage, listings = target.options.source_storage, []
+        for location in (*self._sources(step), *target.options.files.values()):
+            if (key := (location, repr(storage))) not in self._listings:
+                targets = [step.fill(each.path) for each in self._job.targets]
+                self._listings[key] = listing_of(location, storage, targets)
+            listings.append(self._listings[key])
+        source = xxhash.xxh3_64_hexdigest(ascii(self._job.source).encode())
+        return JobRecord(source, step.number, b"".join(listings))
+
+    def _stays(self, target: Target, record: JobRecord) -> bool:
+        """Whether the receipt alone shows that the target is to be left as it is."""
+        is_per_step = STEP in self._job.targets[target.place].path
+        if is_per_step == target.options.overwrite:
+            return False
+        receipt = finished_receipt(*locate(target.path, target.options.target_storage))
+        if receipt is None:
+            return False
+        if is_per_step:
+            return receipt.is_of_job(self._stamp(target), record)
+        # An export that does not state its step may be of the later one, which is now unfinished.
+        return receipt.job is None and any(
+            outcome.status == "unfinished" and outcome.step != record.step
+            for outcome in self._outcomes
+        )
+
+    def _convert(self, step: Step, target: Target, record: JobRecord) -> Report:
         self._cluster.join(target.options.ray)
-        progress = partial(self._progress, step, target)
-        sources = [each.fill(self._job.source) for each in (*step.before, step)]
-        stamp = self._stamp(target)
-        return run_conversion(sources, target.path, target.options, progress, job_options=stamp)
+        return run_conversion(
+            self._sources(step),
+            target.path,
+            target.options,
+            partial(self._progress, step, target),
+            job_options=self._stamp(target),
+            job=record,
+        )
 
     def _stamp(self, target: Target) -> str:
         return target.options_hash + f"/{self._job.average}" * (self._job.average > 1)

@@ -1,11 +1,21 @@
 """The checkpoints that a source with `{step}` in its name stands for."""
 
+import json
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+import xxhash
+
+from ray_reshard.api.nodes import to_be_replaced
+from ray_reshard.frameworks.file_kinds import DESCRIPTION, is_weights
+from ray_reshard.frameworks.old_files import is_loaded
+from ray_reshard.runtime.target import Target
+from ray_reshard.storage.folder import Folder
 from ray_reshard.storage.urls import StorageOptions, locate
 
 STEP = "{step}"
+_DEPTH = 5
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,3 +46,21 @@ def find_steps(pattern: str, storage: StorageOptions | None) -> list[Step]:
         match[1] for entry in (*listing.folders, *listing.files) if (match := name.fullmatch(entry))
     }
     return [Step(digits) for digits in sorted(found, key=lambda digits: (int(digits), digits))]
+
+
+def listing_of(location: str, storage: StorageOptions | None, targets: Iterable[str]) -> bytes:
+    """Return a hash for each file that a loader may read there, without opening any."""
+    store, url = locate(location, storage)
+    store = to_be_replaced(Target(store, url)).store
+    folder, named = Folder.open(store, url), None
+    if not folder.names and (named := store.stat(url)):
+        folder, _ = folder.above(url)
+    files = folder.files if named else folder.walk(_DEPTH)
+    if named and not re.fullmatch(DESCRIPTION, named.name):  # The other weights are other steps.
+        files = {name: file for name, file in files.items() if not is_weights(name)}
+    ours = tuple(f"{target}/" for target in targets)
+    files = {p: f for p, f in files.items() if is_loaded(f.name) and not f.url.startswith(ours)}
+    if named:
+        files[named.name] = named
+    facts = (json.dumps([p, f.size, f.version, store.stamp(f)]) for p, f in files.items())
+    return b"".join(xxhash.xxh3_64_digest(fact.encode()) for fact in facts)

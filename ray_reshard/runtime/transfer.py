@@ -33,7 +33,7 @@ from ray_reshard.runtime.target import Target
 from ray_reshard.storage.holder import Claim
 from ray_reshard.storage.local import LocalStore
 from ray_reshard.storage.patience import hurry_if_interrupted
-from ray_reshard.storage.state import VERSION, Entry, Receipt, Run
+from ray_reshard.storage.state import VERSION, Entry, JobRecord, Receipt, Run
 
 log = logging.getLogger(__name__)
 
@@ -55,12 +55,15 @@ class Work:
         format_name: str,
         checks: list[str],
         job_options: str = "",
+        job: JobRecord | None = None,
     ) -> "Work":
         planner = Planner(images, checkpoint.sources, checkpoint.predictions)
         segments, sources = planner.segments, checkpoint.sources
         files = dict(zip(segments.names, segments.file_sizes.tolist(), strict=True))
         plan = segments.fingerprint(sources)
-        receipt = Receipt(VERSION, format_name, plan, files, checks, job_options, stamp_of(sources))
+        receipt = Receipt(
+            VERSION, format_name, plan, files, checks, job_options, stamp_of(sources), job=job
+        )
         read = [source for source in sources if not isinstance(source, Computation | Maximum)]
         versions = repr([(source.url, source.size, source.version) for source in read])
         run = Run(

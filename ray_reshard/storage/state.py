@@ -3,6 +3,7 @@
 docs/guarantees.md describes both. They are as untrusted as the checkpoint.
 """
 
+import re
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
@@ -29,6 +30,24 @@ class _Versioned(msgspec.Struct, frozen=True):
     version: int
 
 
+class JobRecord(msgspec.Struct, frozen=True):
+    """What a job made a target from."""
+
+    source: str
+    """A hash of the job's `source`. Only the steps of one source can be compared."""
+    step: int | None
+    listing: bytes
+    """A hash of 8 bytes for each file of the step, from its name, size and version."""
+
+    def is_later_than(self, other: "JobRecord") -> bool:
+        return self.source == other.source and (self.step or 0) > (other.step or 0)
+
+    def has_seen(self, other: "JobRecord") -> bool:
+        """Whether the other lists no new or changed file. Trainers remove those of old steps."""
+        ours, theirs = ({*re.findall(b"(?s).{8}", each.listing)} for each in (self, other))
+        return theirs <= ours
+
+
 class Receipt(_Versioned, frozen=True, omit_defaults=True):
     format: str
     plan: str
@@ -42,6 +61,13 @@ class Receipt(_Versioned, frozen=True, omit_defaults=True):
     """A hash of the inodes and change times of a local source's files."""
     copies: dict[str, int] = {}
     """On how many nodes' own disks each file lies, if on more than one."""
+    job: JobRecord | None = None
+
+    def is_of_job(self, options: str, job: JobRecord | None) -> bool:
+        """Whether a job with these options made it, from files that are not known to differ."""
+        if job is None or options != self.job_options:
+            return False
+        return self.job is None or self.job.has_seen(job)
 
 
 class Entry(msgspec.Struct, frozen=True):

@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import numpy as np
@@ -9,6 +10,7 @@ from ray_reshard.frameworks.registry import WRITERS
 from ray_reshard.jobs.run import run
 from tests.support.jobs import save_steps, save_trained_llama, statuses, weights_at, write_job
 from tests.support.llama import files_of
+from tests.support.outcomes import layout_file
 from tests.support.tensors import assert_same_bits, load_whole, save_file
 
 # These write the files of `safetensors` and of `dcp`.
@@ -185,3 +187,89 @@ def test_a_source_without_steps_must_exist(tmp_path):
     save_steps(tmp_path, 1)
     assert statuses(run(job)) == [(None, "converted")]
     assert statuses(run(job)) == [(None, "skipped")]
+
+
+@pytest.mark.parametrize("fault", ["short", "gone", "short, and no step in the receipt"])
+def test_an_export_is_never_replaced_by_an_earlier_step(tmp_path, fault):
+    save_steps(tmp_path, 1, 2)
+    job = write_job(tmp_path, targets=[{"path": "serve", "overwrite": True}])
+    run(job)
+    if "receipt" in fault:
+        receipt = json.loads((file := tmp_path / "serve/.ray-reshard/receipt.json").read_text())
+        file.write_text(json.dumps(receipt | {"job": None}))
+    before = files_of(tmp_path / "serve")
+    if fault == "gone":
+        shutil.rmtree(tmp_path / "runs/step_2")
+    else:
+        cut_short(tmp_path / "runs/step_2/model.safetensors")
+    assert statuses(run(job))[-1] == (1, "skipped")
+    assert files_of(tmp_path / "serve") == before
+    save_steps(tmp_path, 3)
+    assert statuses(run(job)) == [(3, "converted")]
+
+
+def test_the_steps_of_another_run_are_not_earlier(tmp_path):
+    targets = [{"path": "serve", "overwrite": True}]
+    save_steps(tmp_path, 9)
+    run(write_job(tmp_path, targets=targets))
+    save_steps(tmp_path / "new", 1)
+    job = write_job(tmp_path, source="new/runs/step_{step}", targets=targets)
+    assert statuses(run(job)) == [(1, "converted")]
+
+
+@pytest.mark.parametrize(
+    ("source", "file"),
+    [
+        ("runs/step_{step}", "runs/step_1/model.safetensors"),
+        ("runs/step_{step}", "runs/step_1/actor/model.safetensors"),
+        ("runs/model_{step}.safetensors", "runs/model_1.safetensors"),
+    ],
+)
+def test_a_step_that_is_saved_anew_is_noticed(tmp_path, source, file):
+    save_file(tmp_path / file, weights_at(1))
+    run(job := write_job(tmp_path, source=source))
+    save_file(tmp_path / file, weights_at(1))
+    assert statuses(run(job)) == [(1, "skipped")]
+    save_file(tmp_path / file, weights_at(2))
+    (outcome,) = run(job).outcomes
+    assert (outcome.status, "overwrite" in outcome.reason) == ("failed", True)
+    assert statuses(run(write_job(tmp_path, source=source, overwrite=True))) == [(1, "converted")]
+    assert_same_bits(load_whole(tmp_path / "out/1"), weights_at(2))
+
+
+@pytest.mark.parametrize("path", ["out/{step}", "out"])
+def test_a_late_tokenizer_and_an_edited_layout_are_noticed(tmp_path, path):
+    save_steps(tmp_path, 1)
+    layout_file(tmp_path, {"tp": 2}, {"match": "w", "shard": ["tp", None]})
+    run(job := write_job(tmp_path, layout="layout.yaml", targets=[{"path": path}]))
+    (late := tmp_path / "runs/step_1/tokenizer.model").write_text("late")
+    assert "'tokenizer.model'" in run(job).outcomes[0].reason
+    late.unlink()
+    assert statuses(run(job)) == [(1, "skipped")]
+    layout_file(tmp_path, {"tp": 2}, {"match": "w", "shard": [None, "tp"]})
+    assert statuses(run(job)) == [(1, "failed")]
+
+
+def test_the_listing_of_a_bucket_tells_without_a_read(tmp_path, s3, proxy):
+    save_steps(tmp_path, 1, 2)
+    s3.upload(tmp_path / "runs/step_1", "step_1")
+    run(job := write_job(tmp_path, source=s3.url("step_{step}")))
+    proxy.requests.clear()
+    assert statuses(run(job)) == [(1, "skipped")]
+    assert proxy.requests
+    assert not [request for request in proxy.requests if "model.safetensors" in request.path]
+    s3.upload(tmp_path / "runs/step_2", "step_1")
+    assert statuses(run(job)) == [(1, "failed")]
+
+
+@pytest.mark.parametrize("path", ["out/{step}", "out"])
+def test_a_large_step_that_was_only_touched_is_read_again_once(tmp_path, monkeypatch, caplog, path):
+    monkeypatch.setattr("ray_reshard.api.earlier_run._WORTH_RENEWING", 1)
+    caplog.set_level("INFO")
+    save_steps(tmp_path, 1)
+    run(job := write_job(tmp_path, targets=[{"path": path}]))
+    save_steps(tmp_path, 1)
+    for _ in range(2):
+        monkeypatch.setattr("ray_reshard.api.earlier_run._CONFIRMED", set())  # A new process.
+        assert statuses(run(job)) == [(1, "skipped")]
+    assert caplog.text.count("Reading the source") == 1

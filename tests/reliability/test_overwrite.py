@@ -12,7 +12,7 @@ from ray_reshard import ReshardError
 from tests.support.command import run
 from tests.support.drivers import Driver, Trap
 from tests.support.llama import files_of, save_llama
-from tests.support.places import converted, in_format, keys_of, put, visible
+from tests.support.places import converted, in_format, keys_of, put, ready_for, visible
 from tests.support.shared import shared_path
 from tests.support.tensors import save_file
 
@@ -232,3 +232,37 @@ def test_stray_files_that_stay_do_not_hide_the_result(small, bare, out):
     assert own.items() <= converted(bare, out, overwrite=True).items()
     found = ray_reshard.inspect(out)
     assert (list(found.tensors), found.skipped.keys()) == (["w"], own.keys())
+
+
+@pytest.mark.parametrize("to", ["hf", "dcp", "ranks"])
+@pytest.mark.parametrize(
+    "name", ["my_embeddings.pt", "adapter_model.safetensors", "best.safetensors"]
+)
+def test_loose_weights_that_no_loader_would_take_stay(tmp_path, small, bare, out, to, name):
+    ray_reshard.convert(bare, tmp_path / "saved", to="torch" if name.endswith("pt") else None)
+    out.mkdir()
+    shutil.copy(next((tmp_path / "saved").glob("*model*")), out / name)
+    own = files_of(out)
+    assert ray_reshard.convert(small, out, overwrite=True, **in_format(to)).removed == []
+    assert own.items() <= files_of(out).items()
+    assert ray_reshard.diff(small, out).equal
+
+
+@pytest.mark.parametrize(
+    "name", ["adapter_config.json", "consolidated.safetensors", "ema.safetensors"]
+)
+def test_a_file_that_would_change_the_loaded_model_is_refused(small, out, name):
+    out.mkdir()
+    shutil.copy(
+        small / ("config.json" if name.endswith("json") else "model.safetensors"), out / name
+    )
+    own = files_of(out)
+    assert_refused(small, out, f"'{name}', which is no part", to="hf", overwrite=True)
+    assert own.items() <= converted(small, out, tp=2, overwrite=True).items()
+
+
+def test_an_adapter_does_not_replace_its_base(small, out):
+    shutil.copytree(small, out)
+    base = files_of(out)["model.safetensors"]
+    files = converted(ready_for("peft", small), out, to="peft", overwrite=True)
+    assert (files["model.safetensors"], "adapter_model.safetensors" in files) == (base, True)
