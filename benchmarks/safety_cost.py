@@ -8,7 +8,9 @@ All runs make their files durable before they rename them.
 
 import argparse
 import sys
+from pathlib import Path
 
+import ray_reshard
 from benchmarks.harness import MEMORY_BACKED, print_table, race, remove, scratch
 from benchmarks.models import write_llama
 
@@ -58,12 +60,38 @@ def rows_for(place, parent, gib, rounds):
     ]
 
 
+def receipt_rows(gib, rounds):
+    """The same files as a source with their receipt, and through links without it."""
+    rows = []
+    with scratch(MEMORY_BACKED) as folder:
+        ours, bare, target = folder / "ours", folder / "bare", folder / "target"
+        ray_reshard.convert(write_llama(folder / "source", gib), ours, tp=4)
+        remove(folder / "source")
+        bare.mkdir()
+        for file in filter(Path.is_file, ours.iterdir()):
+            (bare / file.name).symlink_to(file)
+        programs = {
+            "convert --tp 2": f"convert(sys.argv[1], {str(target)!r}, tp=2)",
+            "load one rank of 4": "load(sys.argv[1], tp=4, rank=1)",
+        }
+        for name, call in programs.items():
+            command = [sys.executable, "-c", f"import sys, ray_reshard; ray_reshard.{call}"]
+            commands = {"with": [*command, ours], "without": [*command, bare]}
+            runs = race(commands, before=lambda: remove(target), rounds=rounds)
+            checked, plain = runs["with"].seconds, runs["without"].seconds
+            rows.append([name, f"{checked:.2f}", f"{plain:.2f}", f"{checked / plain - 1:.1%}"])
+    return rows
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--gib", type=float, default=4)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--disk", help="A folder on a disk. Default: the temporary one.")
     arguments = parser.parse_args()
+    title = f"Checking a source of {arguments.gib:g} GiB against its receipt, in memory"
+    columns = ["run", "median seconds", "without the receipt", "more time"]
+    print_table(title, columns, receipt_rows(arguments.gib, arguments.rounds))
     rows = [
         *rows_for("memory", MEMORY_BACKED, arguments.gib, arguments.rounds),
         *rows_for("disk", arguments.disk, arguments.gib, arguments.rounds // 2 + 1),

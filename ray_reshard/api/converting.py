@@ -15,7 +15,7 @@ from ray_reshard.api.nodes import (
     to_be_replaced,
 )
 from ray_reshard.api.overlap import files_read, refuse_overlap, without_side_files_in
-from ray_reshard.api.running import predicting_first, resources_for
+from ray_reshard.api.running import predicting_first, resources_for, urls_read
 from ray_reshard.api.target import Contents, Way
 from ray_reshard.core.saved_run import NO_STATE, OptimizerState
 from ray_reshard.options import Options
@@ -28,11 +28,11 @@ from ray_reshard.runtime.progress import Progress
 from ray_reshard.runtime.stages import Stages
 from ray_reshard.runtime.target import Target
 from ray_reshard.runtime.transfer import FINITE, REPLICAS, Transfer, Work
-from ray_reshard.stages.inputs import Sources, listed
+from ray_reshard.stages.inputs import Sources
 from ray_reshard.storage import patience, retries
 from ray_reshard.storage.holder import Claim
 from ray_reshard.storage.state import JobRecord
-from ray_reshard.storage.urls import PathOrUrl, locate, locate_target
+from ray_reshard.storage.urls import PathOrUrl, locate_target
 
 log = logging.getLogger(__name__)
 
@@ -101,10 +101,9 @@ class _Converting:
         self._target = to_be_replaced(Target(*locate_target(dst, options.target_storage)))
         self._removed: list[str] = []
         self._nodes: dict[str, list[str]] = {}
-        read = [*listed(src), *filter(None, map(options.files.get, ("adapter", "quantize")))]
-        urls = [locate(at, options.source_storage)[1] for at in read]
-        refuse_overlap(urls, self._target.url)
-        refuse_overlap_on_nodes(urls, self._target.url)
+        self._roots = urls_read(src, options)
+        refuse_overlap(self._roots, self._target.url)
+        refuse_overlap_on_nodes(self._roots, self._target.url)
 
     def attempt(self, predict: bool) -> Report:
         with self._stages("plan"):
@@ -165,7 +164,7 @@ class _Converting:
         way = Way(work, writer, overwrite=self._options.overwrite)
         earlier = way.make(contents, is_same=self._earlier.is_same(contents, work))
         with resources_for(self._options, self._progress) as resources:
-            transfer = Transfer(work, target, claim, resources, self._stages)
+            transfer = Transfer(work, target, claim, resources, self._stages, self._roots)
             totals = transfer(earlier, partial(way.old_files, target))
             totals.retries += resources.executor.resubmitted
         self._removed = way.replacement.removed

@@ -6,13 +6,14 @@ from typing import Any
 from numpy.typing import NDArray
 
 from ray_reshard.api.nodes import on_nodes
-from ray_reshard.api.running import predicting_first, resources_for
+from ray_reshard.api.running import predicting_first, resources_for, urls_read
 from ray_reshard.core.errors import UsageError
 from ray_reshard.options import Options
 from ray_reshard.pipeline import lay_out
 from ray_reshard.runtime.arrays import read_arrays
 from ray_reshard.runtime.compare import check_comparisons
 from ray_reshard.runtime.progress import silent
+from ray_reshard.runtime.source_checksums import check_receipts
 from ray_reshard.stages.inputs import Sources
 from ray_reshard.storage.patience import patient
 from ray_reshard.storage.urls import PathOrUrl, StorageOptions
@@ -67,6 +68,7 @@ def load(
             raise UsageError(f"rank is {rank!r}, but the layout has ranks 0 to {ranks - 1}.")
         with resources_for(options, silent) as resources:
             check_comparisons(checkpoint, resources)
+            check_receipts(checkpoint, urls_read(src, options), resources, parts=ranks)
         shards = arrangement.shards_of(rank or 0)
         arrays = read_arrays(shards, checkpoint.sources, checkpoint.predictions, resources.memory)
         return {shard.name: array for shard, array in zip(shards, arrays, strict=True)}

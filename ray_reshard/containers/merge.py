@@ -1,6 +1,7 @@
 """Making one checkpoint of files that were read apart."""
 
 from dataclasses import replace
+from functools import cache
 
 from ray_reshard.core.arrays import ints
 from ray_reshard.core.checkpoint import Checkpoint, Training
@@ -28,13 +29,14 @@ def joining(first: Checkpoint, other: Checkpoint) -> Checkpoint:
     shift = len(first.sources)
     first.sources.extend(other.sources)
 
+    # A comparison is left out with the tensor whose very pieces it has, so those stay shared.
+    renumbered = cache(lambda tensor: _renumbered(tensor, shift))
+
     def moved(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        return {name: _renumbered(tensor, shift) for name, tensor in tensors.items()}
+        return {name: renumbered(tensor) for name, tensor in tensors.items()}
 
     checks = [
-        replace(
-            check, first=_renumbered(check.first, shift), second=_renumbered(check.second, shift)
-        )
+        replace(check, first=renumbered(check.first), second=renumbered(check.second))
         for check in other.comparisons
     ]
     return replace(

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from ray_reshard.core.arrays import Ints
+from ray_reshard.core.box import Box
 from ray_reshard.core.dtypes import BYTE
 from ray_reshard.core.mesh import Mesh
 from ray_reshard.core.parameter import Parameters
@@ -27,6 +28,8 @@ class Comparison:
     second: Tensor
     problem: str
     equal: bool = True
+    boxes: tuple[Box, ...] | None = None
+    """If given, only these parts are compared."""
 
 
 @dataclass(frozen=True, slots=True)

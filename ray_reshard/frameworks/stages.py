@@ -6,6 +6,7 @@ from collections.abc import Container, Sequence
 from ray_reshard.core.checkpoint import Checkpoint, Comparison
 from ray_reshard.core.errors import DamagedCheckpointError
 from ray_reshard.core.tensor import Tensor
+from ray_reshard.sharding.replicas import sampled_replicas
 from ray_reshard.storage.folder import Folder
 from ray_reshard.storage.store import StoredFile
 
@@ -47,3 +48,14 @@ def add_copies(
             "all the files are from one save, or leave the tensor out with --exclude."
         )
         checkpoint.comparisons.append(Comparison(first, other, problem))
+
+
+def check_named_strategy(checkpoint: Checkpoint, origin: str) -> None:
+    """Compare the replicas of a strategy that the user named, as it may be another run's."""
+    advice = (
+        "Name the strategy that these files were saved under. If this is it, and the copies have "
+        "only drifted, as batch statistics do, keep it as the only one beside the files, and drop "
+        "--source-layout."
+    )
+    checks = sampled_replicas(checkpoint, checkpoint.tensors, origin, lambda name: advice)
+    checkpoint.comparisons.extend(checks)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,7 @@ from ray_reshard.core.arrays import Ints, ints
 from ray_reshard.core.errors import DamagedCheckpointError
 from ray_reshard.planner.segments import Segments, file_of, offset_of
 from ray_reshard.runtime import parquet
+from ray_reshard.runtime.parquet import Names
 from ray_reshard.storage.state import Entry
 from ray_reshard.storage.store import StoredFile
 
@@ -27,6 +29,17 @@ class Checksums:
     offset: Ints
     length: Ints
     xxh3: NDArray[np.uint64]
+
+    def rows_by_file(self) -> dict[str, Ints]:
+        """Return the rows of each file whose bytes they cover once from the start, in order."""
+        order = np.lexsort((self.offset, self.file))
+        edges = np.searchsorted(self.file[order], np.arange(len(self.file_names) + 1)).tolist()
+        found = {}
+        for name, (first, stop) in zip(self.file_names, pairwise(edges), strict=True):
+            length = self.length[rows := order[first:stop]]
+            if (length > 0).all() and np.array_equal(self.offset[rows], length.cumsum() - length):
+                found[name] = rows
+        return found
 
 
 def pack(stretches: Ints, checksums: Sequence[int]) -> bytes:
@@ -46,8 +59,8 @@ def encode(segments: Segments, entries: Sequence[Entry]) -> bytes:
     numbers: dict[str | None, int] = {None: -1}
     tensor = ints([numbers.setdefault(n, len(numbers) - 1) for n in segments.names_at(start)])
     columns: dict[str, parquet.Column] = {
-        "file": parquet.Names(segments.names, file_of(start)),
-        "tensor": parquet.Names([name for name in numbers if name is not None], tensor),
+        "file": Names(segments.names, file_of(start)),
+        "tensor": Names([name for name in numbers if name is not None], tensor),
         "offset": offset_of(start),
         "length": stop - start,
         "xxh3": xxh3.astype(np.uint64),
@@ -56,31 +69,42 @@ def encode(segments: Segments, entries: Sequence[Entry]) -> bytes:
 
 
 def decode(file: StoredFile) -> Checksums:
+    data = file.read_all(_MOST_BYTES)
+    try:
+        columns = parquet.decode(data)
+    except ValueError:
+        columns = _decode_with_pyarrow(data)
+    files, tensors, *numbers = map(columns.get, ("file", "tensor", "offset", "length", "xxh3"))
+    arrays = [column.astype(np.int64) for column in numbers if isinstance(column, np.ndarray)]
+    if not (isinstance(files, Names) and isinstance(tensors, Names) and len(arrays) == 3):
+        raise damaged(file.url)
+    if (files.places < 0).any():
+        raise damaged(file.url)
+    offset, length, xxh3 = arrays
+    # A null is -1, the last place.
+    names = [*files.names], [*tensors.names, None]
+    return Checksums(*names, files.places, tensors.places, offset, length, xxh3.view(np.uint64))
+
+
+def _decode_with_pyarrow(data: bytes) -> dict[str, parquet.Column]:
+    """Read a table from any writer, or return no columns."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    source = pa.BufferReader(file.read_all(_MOST_BYTES))
+    columns: dict[str, parquet.Column] = {}
     try:
-        table = pq.ParquetFile(source, page_checksum_verification=True).read(use_threads=False)
-        files, tensors = (
-            table[name].combine_chunks().dictionary_encode(null_encoding="encode")
-            for name in ("file", "tensor")
+        table = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True).read(
+            use_threads=False
         )
-        file_of_row, tensor_of_row = (np.from_dlpack(names.indices) for names in (files, tensors))
-        offset, length, xxh3 = (
-            np.from_dlpack(table[name].combine_chunks()) for name in ("offset", "length", "xxh3")
-        )
-        return Checksums(
-            files.dictionary.to_pylist(),
-            tensors.dictionary.to_pylist(),
-            file_of_row.astype(np.int64),
-            tensor_of_row.astype(np.int64),
-            offset.astype(np.int64),
-            length.astype(np.int64),
-            xxh3.astype(np.uint64),
-        )
+        for name in ("file", "tensor"):
+            texts = table[name].combine_chunks().dictionary_encode()
+            places = np.from_dlpack(texts.indices.fill_null(-1)).astype(np.int64)
+            columns[name] = Names(texts.dictionary.to_pylist(), places)
+        for name in ("offset", "length", "xxh3"):
+            columns[name] = np.from_dlpack(table[name].combine_chunks()).astype(np.int64)
     except (pa.ArrowException, OSError, LookupError, ValueError, TypeError):
-        raise damaged(file.url) from None
+        return {}
+    return columns
 
 
 def damaged(url: str) -> DamagedCheckpointError:

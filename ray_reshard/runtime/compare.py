@@ -102,14 +102,16 @@ def compare(
     tolerance: Tolerance | None = None,
     *,
     thorough: bool = True,
+    boxes: Sequence[Sequence[Box] | None] = (),
 ) -> dict[int, Mismatch]:
     """Return the pairs that differ, by their place. Both tensors of a pair have one shape.
 
     Without a tolerance, bits are compared. Unless `thorough`, a pair is left once it differs.
+    `boxes` may limit each pair to some parts.
     """
     concurrency = max(1, min(resources.executor.cores, resources.memory // (2 * LEAST_MEMORY)))
     share = max(resources.memory // concurrency, 2 * LEAST_MEMORY)
-    batches = _batches(pairs, min(_BATCH, share // 6))
+    batches = _batches(pairs, boxes, min(_BATCH, share // 6))
     both = zip(
         *(_tasks(batches, pairs, side, sides[side], share // 2, resources) for side in (0, 1)),
         strict=True,
@@ -124,7 +126,8 @@ def compare(
         for group in groups
         if thorough or any(chunk.pair not in found for batch in group for chunk in batch.chunks)
     )
-    with resources.progress("Comparing", sum(first.nbytes for first, _ in pairs)) as advance:
+    total = sum(chunk.box.size * chunk.dtypes[0].size for batch in batches for chunk in batch)
+    with resources.progress("Comparing", total) as advance:
         for nbytes, mismatches in resources.executor.run(jobs, concurrency):
             advance(nbytes)
             for pair, mismatch in mismatches:
@@ -136,18 +139,22 @@ def check_comparisons(checkpoint: Checkpoint, resources: Resources) -> None:
     """Stop if the data contradicts what readers and transforms had to take on trust."""
     if comparisons := checkpoint.comparisons:
         pairs = [(comparison.first, comparison.second) for comparison in comparisons]
-        differing = compare(pairs, (checkpoint, checkpoint), resources, thorough=False)
+        boxes = [comparison.boxes for comparison in comparisons]
+        differing = compare(pairs, (checkpoint, checkpoint), resources, thorough=False, boxes=boxes)
         for place, comparison in enumerate(comparisons):
             if (place in differing) == comparison.equal:
                 raise DamagedCheckpointError(comparison.problem)
 
 
-def _batches(pairs: Sequence[tuple[Tensor, Tensor]], most_bytes: int) -> list[list[_Chunk]]:
+def _batches(
+    pairs: Sequence[tuple[Tensor, Tensor]], boxes: Sequence[Sequence[Box] | None], most_bytes: int
+) -> list[list[_Chunk]]:
     batches: list[list[_Chunk]] = []
     room = 0
     for place, (first, second) in enumerate(pairs):
         width = max(first.dtype.size, second.dtype.size)
-        for box in Box.of_shape(first.shape).runs(most_bytes // width) if first.size else ():
+        parts = (boxes and boxes[place]) or [Box.of_shape(first.shape)]
+        for box in (run for part in parts if part.size for run in part.runs(most_bytes // width)):
             if box.size * width > room:
                 batches.append([])
                 room = most_bytes

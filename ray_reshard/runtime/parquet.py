@@ -1,5 +1,6 @@
-"""Writing a flat Parquet table. pyarrow reads it, but takes as long to import as numpy does."""
+"""Writing a flat Parquet table and reading it back, as pyarrow is as slow to import as numpy."""
 
+import io
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -53,6 +54,57 @@ def encode(columns: Mapping[str, Column], rows: int) -> bytes:
     footer = _thrift({1: 1, 2: schema, 3: _Long(rows), 4: [group]})
     out += footer + len(footer).to_bytes(4, "little") + _MARK
     return bytes(out)
+
+
+def decode(data: bytes) -> dict[str, Column]:
+    """Return the columns that `encode` wrote. Any other file raises a ValueError."""
+    stream = io.BytesIO(data)
+    try:
+        stream.seek(len(data) - 8 - int.from_bytes(data[-8:-4], "little"))
+        footer = _read_thrift(stream, _TYPES[dict])
+        if [*footer] == [1, 2, 3, 4] and data.startswith(_MARK) and data.endswith(_MARK):
+            stream.seek(len(_MARK))
+            return {f[4].decode(): _read_column(stream, f, footer[3]) for f in footer[2][1:]}
+    except (LookupError, TypeError, AttributeError, RecursionError):
+        pass
+    raise ValueError("it is damaged, or from another writer")
+
+
+def _read_column(stream: io.BytesIO, field: dict[int, Any], rows: int) -> Column:
+    names = _read_names(_read_page(stream)[1]) if field[1] == _BYTE_ARRAY else None
+    pages = [np.zeros(0, np.int64)]
+    for _ in range(0, rows, _PAGE_ROWS):
+        header, body = _read_page(stream)
+        count, levels = header[5][1], io.BytesIO(_read_sized(body))
+        if names is None:
+            pages.append(np.frombuffer(body.read(), "<i8"))
+            continue
+        _read_varint(levels)
+        present = np.unpackbits(np.frombuffer(levels.read(), np.uint8), bitorder="little")[:count]
+        width = body.read(1)[0] // 8
+        _read_varint(body)
+        pages.append(places := np.full(len(present), -1))
+        places[present == 1] = np.frombuffer(body.read(), f"<u{width}", int(present.sum()))
+    values = np.concatenate(pages)
+    if len(values) != rows or (names is not None and (values >= len(names)).any()):
+        raise ValueError("a column does not fit its table")
+    if names is not None:
+        return Names(names, values)
+    return values.view(np.uint64) if field.get(6) == _UINT_64 else values
+
+
+def _read_names(body: io.BytesIO) -> list[str]:
+    names, end = [], len(body.getbuffer())
+    while body.tell() < end:
+        names.append(_read_sized(body).decode())
+    return names
+
+
+def _read_page(stream: io.BytesIO) -> tuple[dict[int, Any], io.BytesIO]:
+    header = _read_thrift(stream, _TYPES[dict])
+    if zlib.crc32(body := stream.read(header[3])) != header[4] % (1 << 32):
+        raise ValueError("a page does not have its CRC")
+    return header, io.BytesIO(body)
 
 
 def _dictionary_page(names: Sequence[str]) -> bytes:
@@ -111,3 +163,30 @@ def _thrift(value: Any) -> bytes:
 
 def _varint(value: int) -> bytes:
     return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _varint(value >> 7)
+
+
+def _read_sized(stream: io.BytesIO) -> bytes:
+    return stream.read(int.from_bytes(stream.read(4), "little"))
+
+
+def _read_thrift(stream: io.BytesIO, kind: int) -> Any:
+    if kind == _TYPES[dict]:
+        fields, number = {}, 0
+        while head := stream.read(1)[0]:
+            number += head >> 4
+            fields[number] = _read_thrift(stream, head & 15)
+        return fields
+    if kind == _TYPES[list]:
+        head = stream.read(1)[0]
+        return [_read_thrift(stream, head & 15) for _ in range(head >> 4)]
+    value = _read_varint(stream)
+    return stream.read(value) if kind == _TYPES[str] else value >> 1 ^ -(value & 1)
+
+
+def _read_varint(stream: io.BytesIO) -> int:
+    value = 0
+    for shift in range(0, 63, 7):
+        value |= ((byte := stream.read(1)[0]) & 0x7F) << shift
+        if byte < 0x80:
+            return value
+    raise ValueError("a number does not end")

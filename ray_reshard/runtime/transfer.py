@@ -25,11 +25,12 @@ from ray_reshard.runtime.commit import OldFiles
 from ray_reshard.runtime.compare import check_comparisons
 from ray_reshard.runtime.copying import Copying, Nowhere, Totals
 from ray_reshard.runtime.journal import Journal, read_entries
-from ray_reshard.runtime.replicas import replica_comparisons
 from ray_reshard.runtime.resources import Resources
+from ray_reshard.runtime.source_checksums import check_receipts
 from ray_reshard.runtime.source_stamp import gives_entries, stamp_of
 from ray_reshard.runtime.stages import Stages
 from ray_reshard.runtime.target import Target
+from ray_reshard.sharding.replicas import replica_comparisons
 from ray_reshard.storage.holder import Claim
 from ray_reshard.storage.local import LocalStore
 from ray_reshard.storage.patience import hurry_if_interrupted
@@ -91,11 +92,17 @@ class Resumable:
 
 class Transfer:
     def __init__(
-        self, work: Work, target: Target, claim: Claim, resources: Resources, stages: Stages
+        self,
+        work: Work,
+        target: Target,
+        claim: Claim,
+        resources: Resources,
+        stages: Stages,
+        roots: Sequence[str],
     ) -> None:
         self._work, self._target, self._claim = work, target, claim
         self._resources, self._stages = resources, stages
-        self._checks = work.run.receipt.checked
+        self._checks, self._roots = work.run.receipt.checked, roots
         self._copying = Copying(work.planner, target.store, resources)
         self._entries: list[Entry] = []
         self._batches: list[str] = []
@@ -125,10 +132,11 @@ class Transfer:
         passed = (
             earlier.run.receipt if earlier and earlier.run.receipt.plan == self._work.plan else None
         )
-        if passed is None:
-            check_comparisons(checkpoint, self._resources)
         if REPLICAS in self._checks and not (passed and REPLICAS in passed.checked):
             check_comparisons(replica_comparisons(checkpoint), self._resources)
+        if passed is None:
+            check_comparisons(checkpoint, self._resources)
+            check_receipts(checkpoint, self._roots, self._resources)
 
     def _begin(self) -> Run:
         target, run = self._target, self._work.run

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
-from ray_reshard.core.arrays import Ints, ints
+from ray_reshard.core.arrays import Ints
 from ray_reshard.core.errors import DamagedCheckpointError
 from ray_reshard.core.sizes import KIB, MIB
 from ray_reshard.runtime import checksums
@@ -36,12 +36,13 @@ class Damage:
 
 @dataclass(frozen=True, slots=True)
 class _VerifyJob:
-    """Consecutive stretches of a file: `edges` are their offsets, and the end of the last."""
+    """Checks some rows of a file. Those that follow each other are read together."""
 
     file: StoredFile
     rows: Ints
-    edges: list[int]
-    expected: list[int]
+    offsets: Ints
+    lengths: Ints
+    expected: NDArray[np.uint64]
     memory: int
 
     @property
@@ -51,18 +52,20 @@ class _VerifyJob:
     def __call__(self) -> tuple[int, list[int]]:
         """Return the bytes read, and the rows whose checksum differs."""
         found = np.fromiter(self._checksums(), np.uint64)
-        differing = self.rows[found != np.array(self.expected, dtype=np.uint64)]
-        return self.edges[-1] - self.edges[0], differing.tolist()
+        return int(self.lengths.sum()), self.rows[found != self.expected].tolist()
 
     def _checksums(self) -> Iterator[int]:
+        starts, stops = self.offsets, self.offsets + self.lengths
+        run_ends = stops[np.append(stops[:-1] != starts[1:], True)]
+        ends = run_ends[np.searchsorted(run_ends, stops)]
         buffer = np.empty(self.memory, dtype=np.uint8).data
         block = buffer[:0]
         with closing(self.file.open()) as reader:
-            for start, stop in pairwise(self.edges):
+            for start, stop, end in np.column_stack([starts, stops, ends]).tolist():
                 digest = xxhash.xxh3_64()
                 while start < stop:
                     if not len(block):
-                        block = buffer[: self.edges[-1] - start]
+                        block = buffer[: end - start]
                         reader.read_into(start, block)
                     count = min(len(block), stop - start)
                     digest.update(block[:count])
@@ -99,13 +102,14 @@ def find_damage(target: Target, receipt: Receipt, resources: Resources) -> list[
 def differing_rows(
     table: Checksums, files: Sequence[tuple[StoredFile, Ints]], resources: Resources
 ) -> list[int]:
-    """Read each file at the given rows, which follow each other, and return those that differ."""
+    """Read each file at the given rows, in ascending order, and return those that differ."""
     remote, cores = any(file.remote for file, _ in files), resources.executor.cores
     concurrency = _REMOTE_JOBS if remote and cores > 1 else cores
     memory = min(8 * MIB if remote else MIB, max(4 * KIB, resources.memory // (2 * concurrency)))
     jobs = (job for file, rows in files for job in _jobs(file, table, rows, memory))
     differing = []
-    with resources.progress("Verifying", sum(file.size for file, _ in files)) as advance:
+    total = sum(int(table.length[rows].sum()) for _, rows in files)
+    with resources.progress("Verifying", total) as advance:
         for nbytes, rows in resources.executor.run(jobs, concurrency):
             advance(nbytes)
             differing += rows
@@ -121,24 +125,19 @@ def is_intact(target: Target, receipt: Receipt, resources: Resources) -> bool:
 
 def _rows_by_file(table: Checksums, receipt: Receipt, url: str) -> dict[str, Ints]:
     """Prove as well that the rows cover every byte, so that none goes unchecked."""
-    order = np.lexsort((table.offset, table.file))
-    edges = np.searchsorted(table.file[order], np.arange(len(table.file_names) + 1)).tolist()
-    rows_of = {
-        name: order[first:stop]
-        for name, (first, stop) in zip(table.file_names, pairwise(edges), strict=True)
-    }
-    if not rows_of.keys() <= receipt.files.keys() or (table.length <= 0).any():
+    rows_of = table.rows_by_file()
+    sizes = {path: int(table.length[rows].sum()) for path, rows in rows_of.items() if len(rows)}
+    if sizes != {path: size for path, size in receipt.files.items() if size}:
         raise checksums.damaged(url)
-    for path, size in receipt.files.items():
-        rows = rows_of.get(path, ints([]))
-        stops = table.offset[rows] + table.length[rows]
-        if not np.array_equal(np.append(table.offset[rows], size), np.append(0, stops)):
-            raise checksums.damaged(url)
-    return rows_of
+    return {path: rows_of[path] for path in sizes}
 
 
 def _jobs(file: StoredFile, table: Checksums, rows: Ints, memory: int) -> Iterator[_VerifyJob]:
-    span = memory if file.remote else _JOB_BYTES
-    for some in np.split(rows, np.flatnonzero(np.diff(table.offset[rows] // span)) + 1):
-        edges = [*table.offset[some].tolist(), int(table.offset[some[-1]] + table.length[some[-1]])]
-        yield _VerifyJob(file, some, edges, table.xxh3[some].tolist(), memory)
+    """A job reads many runs of a local file, and one of a remote file."""
+    start, length = table.offset[rows], table.length[rows]
+    apart = np.diff((length.cumsum() - length) // (memory if file.remote else _JOB_BYTES)) != 0
+    if file.remote:
+        apart |= start[1:] != (start + length)[:-1]
+    for some in np.split(rows, np.flatnonzero(apart) + 1):
+        offsets, lengths = table.offset[some], table.length[some]
+        yield _VerifyJob(file, some, offsets, lengths, table.xxh3[some], memory)

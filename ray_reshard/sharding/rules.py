@@ -1,11 +1,12 @@
 """A layout made of rules: those of a layout file, or the one of --fsdp."""
 
 import logging
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from ray_reshard.core import limits
-from ray_reshard.core.checkpoint import Checkpoint
+from ray_reshard.core.checkpoint import Checkpoint, Comparison
 from ray_reshard.core.errors import DamagedCheckpointError, LayoutError, some_names
 from ray_reshard.core.mesh import Mesh
 from ray_reshard.core.parameter import Parameters
@@ -16,6 +17,7 @@ from ray_reshard.sharding import scales
 from ray_reshard.sharding.arrangement import Arrangement
 from ray_reshard.sharding.join import join
 from ray_reshard.sharding.norms import require_uncut
+from ray_reshard.sharding.replicas import sampled_replicas
 from ray_reshard.sharding.soundness import by_sections, require_sound_cuts
 from ray_reshard.sharding.spec import LayoutSpec, Rule
 from ray_reshard.sharding.spread import Only, Spreader
@@ -65,6 +67,16 @@ class RuleLayout:
                 )
             tensors[name] = join(name, placement, by_rank, file_of)
         return tensors, placements
+
+    def replica_checks(self, checkpoint: Checkpoint) -> list[Comparison]:
+        """Return the comparisons that hold the replicas of joined ranks against the layout."""
+
+        def must_agree(name: str) -> bool:
+            rule = self._first_rule(name)
+            return rule is None or not self.spec.rules[rule].may_differ
+
+        names = filter(must_agree, checkpoint.tensors)
+        return sampled_replicas(checkpoint, names, self.origin, _advice_on_replicas)
 
     def _place(self, parameters: Parameters, only: Mapping[str, Only]) -> dict[str, Placement]:
         tensors, states, weights = parameters.tensors, parameters.states, parameters.grids
@@ -154,6 +166,21 @@ class RuleLayout:
         if not indices or not all(-size <= index < size for index in indices):
             raise LayoutError(f"{where}: 'only' has {axis}: {given}, but that axis has {size}.")
         return tuple(sorted({index % size for index in indices}))
+
+
+def _advice_on_replicas(name: str) -> str:
+    """Ranks that number their own experts or layers from 0 look like replicas, too."""
+    advice = "Give it a rule that cuts it"
+    if numbered := re.findall(r"\b(?<!shared_)(experts|layers|blocks|h)\.\d+\.", name):
+        noun = "experts" if numbered[-1] == "experts" else "layers"
+        advice += (
+            f", or, if each rank numbers its own {noun} from 0, add spread: "
+            f"[{{match: '*{numbered[-1]}.{{n}}.*', over: <mesh axis>, local: true}}]"
+        )
+    return (
+        f"{advice}. If it is whole on each rank and has only drifted, as batch statistics do, add "
+        "may_differ: true to its rule, which takes the first rank's."
+    )
 
 
 def _sections(rule: Rule, where: str) -> tuple[Section, ...]:

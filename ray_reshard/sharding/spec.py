@@ -26,6 +26,7 @@ class Rule(Strict, frozen=True):
     storage: str | None = None
     only: dict[str, int | list[int]] = {}
     uneven: Uneven | None = None
+    may_differ: bool = False
 
 
 class Spread(Strict, frozen=True):

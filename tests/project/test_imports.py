@@ -16,7 +16,7 @@ MAY_IMPORT = {
     "storage": {"core"},
     "containers": {"core", "sharding", "storage"},
     "planner": {"core"},
-    "runtime": {"core", "compute", "planner", "storage"},
+    "runtime": {"core", "sharding", "compute", "planner", "storage"},
     "report": {"core", "sharding", "planner", "modeling"},
 }
 MAY_IMPORT["frameworks"] = MAY_IMPORT.keys() - {"planner", "runtime", "report"}

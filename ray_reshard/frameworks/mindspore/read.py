@@ -25,7 +25,7 @@ from ray_reshard.frameworks.mindspore.files import rank_files, rank_folders, str
 from ray_reshard.frameworks.mindspore.layout import StrategyLayout, agreed_layout, read_layout
 from ray_reshard.frameworks.mindspore.records import read_ckpt, unsupported_dtype
 from ray_reshard.frameworks.reading import read_rule_layout
-from ray_reshard.frameworks.stages import add_copies, note_absent
+from ray_reshard.frameworks.stages import add_copies, check_named_strategy, note_absent
 from ray_reshard.sharding.grid import mesh_on
 from ray_reshard.sharding.join import join
 from ray_reshard.sharding.rules import RuleLayout
@@ -46,8 +46,11 @@ def read(folder: Folder, options: ReadOptions) -> Checkpoint:
     ranks = [adopt(checkpoint, part) for part in folder.store.map(_read_rank, files)]
     if isinstance(layout, RuleLayout):
         tensors, placements = layout.join_ranks(ranks, lambda r: files[r].url)
-        return replace(checkpoint, tensors=tensors, placements=placements)
+        checkpoint = replace(checkpoint, tensors=tensors, placements=placements)
+        return replace(checkpoint, comparisons=layout.replica_checks(checkpoint))
     _Joiner(checkpoint, layout, files).join_all(ranks)
+    if options.source_layout:
+        check_named_strategy(checkpoint, layout.origin)
     return checkpoint
 
 

@@ -25,7 +25,7 @@ from ray_reshard.frameworks.paddle.state_file import (
     load_dict,
     read_state,
 )
-from ray_reshard.frameworks.stages import add_copies, note_absent
+from ray_reshard.frameworks.stages import add_copies, check_named_strategy, note_absent
 from ray_reshard.sharding.join import join
 from ray_reshard.storage.folder import Folder
 from ray_reshard.storage.store import StoredFile
@@ -85,6 +85,8 @@ def read(folder: Folder, options: ReadOptions) -> Checkpoint:
     weights_only = save.stem is not None and not any(part.tensors for part in parts[count:])
     optional = set(filter(OPTIMIZER_STATE.fullmatch, absent)) if weights_only else ()
     note_absent(checkpoint, absent, optional, layout.origin)
+    if options.source_layout:
+        check_named_strategy(checkpoint, layout.origin)
     layout.world_size = count
     return replace(checkpoint, mesh=layout.mesh_of(checkpoint.placements.values()))
 

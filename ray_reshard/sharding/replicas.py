@@ -1,15 +1,58 @@
-"""Comparisons that prove declared replicas equal, for --check-replicas."""
+"""Comparisons that prove declared replicas equal: by sample, or whole for --check-replicas."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from operator import add
 
 import numpy as np
 
+from ray_reshard.core.box import Box
 from ray_reshard.core.checkpoint import Checkpoint, Comparison
 from ray_reshard.core.computed import Computation, sources_of, with_inputs
 from ray_reshard.core.dtypes import DTYPES
+from ray_reshard.core.sizes import KIB, MIB
 from ray_reshard.core.sources import ZEROS
 from ray_reshard.core.tensor import Pieces, Tensor
+
+_WHOLE_BYTES, _SAMPLE_BYTES = MIB, 8 * KIB
+
+
+def sampled_replicas(
+    checkpoint: Checkpoint, names: Iterable[str], origin: str, advice: Callable[[str], str]
+) -> list[Comparison]:
+    """Compare small replicas whole, and large ones at their start, middle and end.
+
+    A layout that takes a cut tensor for a replicated one would keep one rank's share of it.
+    """
+    comparisons = []
+    for name in names:
+        tensor = checkpoint.tensors[name]
+        for number in range(1, int(tensor.pieces.replica.max(initial=0)) + 1):
+            copy = tensor.pieces.take(tensor.pieces.replica == number)
+            if not len(copy):
+                continue
+            copy.replica[:] = 0
+            corners = zip(copy.start.tolist(), copy.stop.tolist(), strict=True)
+            boxes = [Box(tuple(start), tuple(stop)) for start, stop in corners]
+            if tensor.nbytes > _WHOLE_BYTES:
+                most = _SAMPLE_BYTES // tensor.dtype.size
+                boxes = [sample for box in boxes for sample in _samples(box, most)]
+            problem = (
+                f"{origin} makes tensor {name!r} of {checkpoint.url} a replica, but the ranks hold "
+                f"different values. {advice(name)}"
+            )
+            second = Tensor(tensor.shape, tensor.dtype, copy)
+            comparisons.append(Comparison(tensor, second, problem, boxes=tuple(boxes)))
+    return comparisons
+
+
+def _samples(box: Box, most: int) -> list[Box]:
+    first = next(box.runs(most))
+    room = [length - taken for length, taken in zip(box.shape, first.shape, strict=True)]
+    shifts = dict.fromkeys(tuple(length * n // 2 for length in room) for n in range(3))
+    return [
+        Box(*(tuple(map(add, at, shift)) for at in (first.start, first.stop))) for shift in shifts
+    ]
 
 
 def replica_comparisons(checkpoint: Checkpoint) -> Checkpoint:
