@@ -10,8 +10,6 @@ from ray_reshard.core.saved_run import OptimizerState
 from ray_reshard.core.shard import FileImage
 from ray_reshard.frameworks.framework import Writer
 from ray_reshard.frameworks.request import Request
-from ray_reshard.frameworks.target_limits import require_room_to_cut
-from ray_reshard.frameworks.writing import file_images
 from ray_reshard.modeling.forms import Weights
 from ray_reshard.options import Options
 from ray_reshard.sharding.arrangement import Arrangement
@@ -22,6 +20,7 @@ from ray_reshard.stages.exporting import exported, sharded
 from ray_reshard.stages.importing import imported
 from ray_reshard.stages.inputs import Inputs, Sources, listed, read_inputs
 from ray_reshard.stages.reading import read, request_of
+from ray_reshard.stages.writing import file_images, require_room_to_cut
 from ray_reshard.storage.urls import PathOrUrl
 
 

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from ray_reshard.frameworks import block_map
-from ray_reshard.frameworks.block_map import Routes
 from ray_reshard.frameworks.registry import FRAMEWORKS, added_frameworks
+from ray_reshard.mapping import block_map
+from ray_reshard.mapping.block_map import Routes
 from ray_reshard.modeling.binding import bind
 from ray_reshard.modeling.catalogue import family_names, named_family
 

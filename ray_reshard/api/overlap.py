@@ -8,7 +8,7 @@ from dataclasses import replace
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.errors import TargetError
 from ray_reshard.core.sources import MemorySource
-from ray_reshard.frameworks.file_kinds import DESCRIPTION
+from ray_reshard.discovery.file_kinds import DESCRIPTION
 from ray_reshard.pipeline import Conversion
 from ray_reshard.storage import places
 from ray_reshard.storage.store import StoredFile

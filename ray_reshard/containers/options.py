@@ -18,7 +18,11 @@ class ReadOptions:
     release: str | None = None
     """As --source-release gives it."""
     optimizer: bool = False
-    """Whether to read optimizer state that is saved apart from the weights."""
+    """Whether to take what a trainer saves apart from the weights, such as optimizer state."""
+    whole_model: bool = False
+    """Whether the tensors are taken for a model, so that one rank's file will not do."""
+    carry: tuple[str, ...] = ()
+    """The globs of --carry."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,12 +1,15 @@
 """Everything that is known of a checkpoint before its weights are read."""
 
+import json
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from ray_reshard.core.arrays import Ints
 from ray_reshard.core.box import Box
+from ray_reshard.core.documents import parse_json
 from ray_reshard.core.dtypes import BYTE
 from ray_reshard.core.mesh import Mesh
 from ray_reshard.core.parameter import Parameters
@@ -14,6 +17,8 @@ from ray_reshard.core.placement import Placement
 from ray_reshard.core.saved_run import SavedRun
 from ray_reshard.core.sources import MemorySource, Source
 from ray_reshard.core.tensor import Tensor
+
+CONFIG = "config.json"
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,3 +134,24 @@ class Checkpoint:
 
     def literal(self, name: str, data: bytes) -> Tensor:
         return self.bytes_of(MemorySource(name, data))
+
+    def side_file(self, name: str) -> bytes:
+        """Read a side file. One that is absent is empty."""
+        content = self.side_files.get(name)
+        if content is None or not content.size:
+            return b""
+        source, data = self.sources[int(content.pieces.source[0])], bytearray(content.size)
+        with closing(source.open()) as reader:
+            reader.read_into(int(content.pieces.offset[0]), memoryview(data))
+        return bytes(data)
+
+    def json_file(self, name: str) -> dict[str, Any]:
+        if not (data := self.side_file(name)):
+            return {}
+        url = self.sources[int(self.side_files[name].pieces.source[0])].url
+        return parse_json(data, dict[str, Any], url)
+
+    def with_json_file(self, name: str, document: dict[str, Any]) -> "Checkpoint":
+        text = self.literal(name, json.dumps(document, indent=2).encode() + b"\n")
+        config = document if name == CONFIG else self.config
+        return replace(self, config=config, side_files={**self.side_files, name: text})

@@ -4,20 +4,20 @@ import re
 from collections.abc import Collection
 from contextlib import suppress
 
+from ray_reshard.core.checkpoint import CONFIG
 from ray_reshard.core.errors import (
     DamagedCheckpointError,
     TargetError,
     UnsupportedError,
     some_names,
 )
-from ray_reshard.frameworks import notes
-from ray_reshard.frameworks.file_kinds import DESCRIPTION, INDEX, TRACKER, is_weights
+from ray_reshard.discovery.file_kinds import DESCRIPTION, INDEX, TRACKER, is_weights
+from ray_reshard.discovery.side_files import LOADED_FILES
+from ray_reshard.discovery.steps import foreign_steps, is_a_step, trackers_in
 from ray_reshard.frameworks.framework import Writer
+from ray_reshard.frameworks.native import notes
 from ray_reshard.frameworks.really_read import really_read
-from ray_reshard.frameworks.recognition import checkpoints_in, several
-from ray_reshard.frameworks.registry import WRITERS, file_reader
-from ray_reshard.frameworks.side_files import CONFIG, LOADED_FILES
-from ray_reshard.frameworks.steps import foreign_steps, is_a_step, trackers_in
+from ray_reshard.frameworks.registry import WRITERS, checkpoints_in, file_reader, several
 from ray_reshard.storage.folder import Folder
 from ray_reshard.storage.state import Receipt
 

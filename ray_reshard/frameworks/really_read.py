@@ -11,11 +11,10 @@ from ray_reshard.containers.options import ReadOptions
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.errors import ReshardError, StorageError
 from ray_reshard.core.sources import Reader
-from ray_reshard.frameworks.file_kinds import DESCRIPTION
+from ray_reshard.discovery.file_kinds import DESCRIPTION
 from ray_reshard.frameworks.framework import FolderReader
 from ray_reshard.frameworks.orbax.own_files import own_files
-from ray_reshard.frameworks.recognition import checkpoints_in
-from ray_reshard.frameworks.registry import WRITERS
+from ray_reshard.frameworks.registry import WRITERS, checkpoints_in
 from ray_reshard.storage.folder import Folder
 from ray_reshard.storage.store import Listing, Store, StoredFile
 

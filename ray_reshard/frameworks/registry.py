@@ -1,9 +1,15 @@
-"""Every framework. Of readers that know a folder by the same files, the first takes it."""
+"""Every framework, and which of them reads a folder or writes a format.
 
+Of readers that know a folder by the same files, the first takes it.
+"""
+
+import re
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from ray_reshard.core.errors import UsageError, some_names
+from ray_reshard.core.errors import UnsupportedError, UsageError, some_names
 from ray_reshard.core.plugins import plugins
+from ray_reshard.discovery.file_kinds import DESCRIPTION
 from ray_reshard.frameworks import (
     deepspeed,
     hugging_face,
@@ -26,6 +32,8 @@ from ray_reshard.frameworks.framework import (
     Naming,
     Writer,
 )
+from ray_reshard.frameworks.hugging_face import WHOLE_MODEL
+from ray_reshard.storage.folder import Folder
 
 FRAMEWORKS = [
     module.FRAMEWORK
@@ -65,3 +73,71 @@ def writer_named(name: str) -> Writer:
 
 def file_reader(name: str) -> FileReader | None:
     return next((entry for entry in FILE_READERS if name.lower().endswith(entry.suffixes)), None)
+
+
+@dataclass(frozen=True, slots=True)
+class Found:
+    """A reader, and the names by which it knew the folder. Subfolders end in `/`."""
+
+    reader: FolderReader
+    names: list[str]
+    is_proven: bool = True
+    """If not, its subfolders lack what the reader needs, and it can only say what is missing."""
+
+    @property
+    def is_whole_model(self) -> bool:
+        return self.reader.function == WHOLE_MODEL
+
+    @property
+    def handle(self) -> str | None:
+        """The file that a user names to mean this checkpoint and no other."""
+        described = filter(re.compile(DESCRIPTION).fullmatch, self.names)
+        return next(described, self.names[0] if self.is_whole_model else None)
+
+    def __str__(self) -> str:
+        return some_names(self.names, most=3)
+
+
+def checkpoints_in(folder: Folder) -> list[Found]:
+    """Return each checkpoint that lies in the folder itself, or failing that a trace of one."""
+    found = _found_by(FOLDER_READERS, folder)
+    return found or (_found_by(added(FolderReader), folder) if folder.files else [])
+
+
+def _found_by(readers: list[FolderReader], folder: Folder) -> list[Found]:
+    names = folder.names
+    found: dict[object, Found] = {}
+    for reader in readers:
+        marked = [list(filter(re.compile(mark).fullmatch, names)) for mark in reader.marks]
+        if not all(marked) or (reader.last_resort and any(f.is_proven for f in found.values())):
+            continue
+        own = dict.fromkeys(name for matches in marked for name in matches)
+        names = [name for name in names if name not in own]
+        if earlier := found.get(reader.function):
+            found[reader.function] = replace(earlier, names=[*earlier.names, *own])
+        else:
+            found[reader.function] = Found(reader, list(own), _is_proven(reader, folder))
+    return [each for each in found.values() if each.is_proven] or list(found.values())[:1]
+
+
+def _is_proven(reader: FolderReader, folder: Folder) -> bool:
+    if reader.proof is None:
+        return True
+    outer, inner = map(re.compile, reader.proof)
+    subfolders = filter(outer.fullmatch, folder.folders)
+    return any(any(map(inner.fullmatch, folder.look_into(n).names)) for n in subfolders)
+
+
+def choose(folder: Folder, found: list[Found], named: str | None = None) -> Found:
+    """Return the checkpoint that is meant. `named` is the file that the user gave, if any."""
+    first, *others = [each for each in found if named in each.names] or found
+    if not others or (first.reader.before_whole_model and all(o.is_whole_model for o in others)):
+        return first
+    handles = [f"{folder.url}/{each.handle}" for each in found if each.handle]
+    naming = f"Name {' or '.join(handles)} to read that one, or move" if handles else "Move"
+    raise UnsupportedError(f"{several(folder, found)} {naming} the files of all but one away.")
+
+
+def several(folder: Folder, found: list[Found]) -> str:
+    each = ", and ".join(f"one of {each}" for each in found)
+    return f"{folder.url} holds {len(found)} checkpoints: {each}."

@@ -20,10 +20,10 @@ from ray_reshard.jobs.report import Outcome, RunReport, Status, summarize
 from ray_reshard.jobs.secrets import Secrets, public_url
 from ray_reshard.jobs.spec import Every
 from ray_reshard.jobs.steps import STEP, Step, find_steps, listing_of
-from ray_reshard.runtime.claim import ClaimedError
 from ray_reshard.runtime.progress import Advance
 from ray_reshard.runtime.receipt import finished_receipt
 from ray_reshard.storage import patience
+from ray_reshard.storage.holder import ClaimedError
 from ray_reshard.storage.state import JobRecord
 from ray_reshard.storage.urls import PathOrUrl, locate
 

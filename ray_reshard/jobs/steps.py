@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import xxhash
 
 from ray_reshard.api.nodes import to_be_replaced
-from ray_reshard.frameworks.file_kinds import DESCRIPTION, is_weights
+from ray_reshard.discovery.file_kinds import DESCRIPTION, is_weights
 from ray_reshard.frameworks.old_files import is_loaded
 from ray_reshard.runtime.target import Target
 from ray_reshard.storage.folder import Folder

@@ -1,26 +1,35 @@
 """Keeping config.json true to the tensors."""
 
-import json
 import logging
+import re
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
-from ray_reshard.core.checkpoint import Checkpoint
+from ray_reshard.core.checkpoint import CONFIG, Checkpoint
 
 log = logging.getLogger(__name__)
 
-CONFIG = "config.json"
 _IDLE = {"transformers_version", "_name_or_path"}
 _MOST_NAMED = 20
+# These keys concern training, storage or decoding, and leave a forward pass as it is.
+_NOT_COMPUTED = re.compile(
+    r"_.*|.*_version|(torch_)?dtype|architectures|auto_map|use_cache|cache_implementation"
+    r"|(quantization|compression)_config|expert_dtype|tie_word_embeddings|pretraining_tp"
+    r"|(bos|eos|pad|sep|unk|forced_\w+)_token_id|max_(position_embeddings|length|window_layers)"
+    r"|.*(dropout|pdrop|layerdrop|drop_path_rate|jitter_noise|loss_coef|loss_alpha)(_prob|_rate)?"
+    r"|init\w*_(range|std|factor)|output_\w+s|return_dict|gradient_checkpointing|unsloth_\w+"
+    r"|label2id|problem_type|task_specific_params|finetuning_task|do_sample|temperature|top_[kp]"
+)
+_ROPE = ("rope_scaling", "rope_parameters")
+_USUAL_THETA = 10000
+_LAYER_KINDS = ("full_attention", "sliding_attention")
 
 
 def with_config(checkpoint: Checkpoint, config: dict[str, Any]) -> Checkpoint:
     """Return the checkpoint with this config. A file that says the same is kept byte for byte."""
     if config == checkpoint.config and CONFIG in checkpoint.side_files:
         return checkpoint
-    text = checkpoint.literal(CONFIG, json.dumps(config, indent=2).encode() + b"\n")
-    return replace(checkpoint, config=config, side_files={**checkpoint.side_files, CONFIG: text})
+    return checkpoint.with_json_file(CONFIG, config)
 
 
 def warn_of_differences(own: dict[str, Any], given: dict[str, Any], url: str) -> None:
@@ -43,3 +52,39 @@ def _differences(own: dict[str, Any], given: dict[str, Any], path: str) -> Itera
         elif ours != theirs:
             is_short = len(text := f" ({theirs!r} there, {ours!r} here)") < 80
             yield path + key + text * is_short
+
+
+def computing_differences(one: dict[str, Any], other: dict[str, Any], path: str = "") -> list[str]:
+    """Describe each setting by which two configs compute differently with the same weights.
+
+    A key that only one has is taken for a default that it spells out.
+    """
+    one, other, found = _as_computed(one), _as_computed(other), []
+    for key in (key for key in one if key in other and not _NOT_COMPUTED.fullmatch(key)):
+        if isinstance(one[key], dict) and isinstance(other[key], dict):
+            found += computing_differences(one[key], other[key], f"{path}{key}.")
+        elif one[key] != other[key]:
+            found.append(f"{path}{key} ({one[key]!r:.60} and {other[key]!r:.60})")
+    return found
+
+
+def _as_computed(config: dict[str, Any]) -> dict[str, Any]:
+    """Spell one way what releases of transformers spell in several, and what silence means."""
+    plain = {key: value for key, value in config.items() if key not in _ROPE}
+    if labels := plain.pop("id2label", None):
+        plain |= {} if "LABEL_0" in str(labels) else {"id2label": labels}
+    if "hidden_size" not in config:
+        return plain
+    for stated in filter(None, map(config.get, _ROPE)):
+        plain |= stated if isinstance(stated, dict) else {}
+    kind = plain.pop("rope_type", None) or plain.get("type") or "default"
+    plain |= {"rope_type": kind, "type": None}
+    if any(isinstance(plain.get(kind), dict) for kind in _LAYER_KINDS):
+        del plain["rope_type"]  # Each kind of layer has its own.
+    else:
+        plain.setdefault("rope_theta", _USUAL_THETA)
+    if kind in ("dynamic", "longrope"):
+        plain["length of the rotary table"] = config.get("max_position_embeddings")
+    if config.get("use_sliding_window") is False:
+        plain["sliding_window"] = None
+    return plain

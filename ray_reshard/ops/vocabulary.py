@@ -2,15 +2,14 @@
 
 import logging
 from collections.abc import Mapping
-from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
 from ray_reshard.core import remap
 from ray_reshard.core.checkpoint import Checkpoint, Comparison
-from ray_reshard.core.documents import parse_json
 from ray_reshard.core.errors import LayoutError, some_names
 from ray_reshard.core.tensor import Tensor
+from ray_reshard.core.tokenizer import largest_token
 from ray_reshard.ops.changes import changed
 from ray_reshard.ops.config import with_config
 
@@ -25,7 +24,7 @@ def without_padding(checkpoint: Checkpoint, axes: Mapping[str, int], size: int) 
     """Trim tensors to `size` on their axes, where what goes is known to be no token's."""
     tensors, checks = checkpoint.tensors, list(checkpoint.comparisons)
     first, rows = next((name, tensors[name].shape[axis]) for name, axis in axes.items())
-    if (largest := _largest_token(checkpoint)) >= size:
+    if (largest := largest_token(checkpoint)) >= size:
         raise LayoutError(
             f"Tensor {first!r} of {checkpoint.url} has {rows} entries, the config has a vocab_size "
             f"of {size}, and the tokenizer has the id {largest}: training added tokens. {_REMEDY}"
@@ -57,28 +56,3 @@ def with_vocabulary(checkpoint: Checkpoint, old: int, new: int) -> Checkpoint:
 
     log.warning("The config's vocab_size is now %d, not %d, as the weights have it.", new, old)
     return with_config(checkpoint, restated(checkpoint.config or {}))
-
-
-def _largest_token(checkpoint: Checkpoint) -> int:
-    ids: list[object] = [*_side_file(checkpoint, "added_tokens.json").values()]
-    decoder = _side_file(checkpoint, "tokenizer_config.json").get("added_tokens_decoder")
-    if isinstance(decoder, dict):
-        ids += (int(key) for key in decoder if key.isdecimal() and len(key) < 10)
-    tokenizer = _side_file(checkpoint, "tokenizer.json")
-    if isinstance(tokens := tokenizer.get("added_tokens"), list):
-        ids += (token.get("id") for token in tokens if isinstance(token, dict))
-    if isinstance(model := tokenizer.get("model"), dict):
-        vocabulary = model.get("vocab")
-        ids += vocabulary.values() if isinstance(vocabulary, dict) else ()
-        ids += [len(vocabulary) - 1] if isinstance(vocabulary, list) else ()
-    return max((token for token in ids if isinstance(token, int)), default=-1)
-
-
-def _side_file(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
-    file = checkpoint.side_files.get(name)
-    if file is None or not file.size:
-        return {}
-    source, data = checkpoint.sources[int(file.pieces.source[0])], bytearray(file.size)
-    with closing(source.open()) as reader:
-        reader.read_into(int(file.pieces.offset[0]), memoryview(data))
-    return parse_json(bytes(data), dict[str, Any], source.url)

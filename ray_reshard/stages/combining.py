@@ -3,14 +3,16 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import combinations
 from typing import TYPE_CHECKING
 
 from ray_reshard.core.checkpoint import Checkpoint, Training
-from ray_reshard.core.errors import UsageError, some_names
+from ray_reshard.core.errors import LayoutError, UnsupportedError, UsageError, some_names
 from ray_reshard.core.wrappers import is_training_state
 from ray_reshard.frameworks.request import Request
 from ray_reshard.modeling.forms import Weights
 from ray_reshard.ops.casting import parse_dtype
+from ray_reshard.ops.config import computing_differences
 from ray_reshard.ops.selection import without
 
 if TYPE_CHECKING:
@@ -61,7 +63,25 @@ def combined(
     dtype = parse_dtype(options.dtype or "bf16") if options.dtype or options.dequantize else None
     weights, *others = (merged(model, own, dtype) if own else model for model, own in models)
     if others:
+        _require_one_architecture([each.checkpoint for each in (weights, *others)])
         shares = checked_weights(options.weights, len(models))
         checkpoints = [each.checkpoint for each in (weights, *others)]
         weights = replace(weights, checkpoint=average(checkpoints, shares))
     return merged(weights, of_saved(adapter), dtype) if adapter else weights
+
+
+def _require_one_architecture(checkpoints: Sequence[Checkpoint]) -> None:
+    """Equal shapes do not show that the weights have the same meaning."""
+    if adapters := [each.url for each in checkpoints if each.parameters.adapters]:
+        raise UnsupportedError(
+            f"{adapters[0]} holds a LoRA adapter, and the mean of each factor is not the mean of "
+            "their product. Average the merged models: add --merge-lora, or first merge each "
+            "adapter into its base with convert --adapter."
+        )
+    for one, other in combinations([each for each in checkpoints if each.config], 2):
+        if differences := computing_differences(one.config or {}, other.config or {}):
+            raise LayoutError(
+                f"The configs of {one.url} and {other.url} differ in {', '.join(differences[:5])}, "
+                "so the two compute differently and their mean would be neither model. If you "
+                "want it all the same, give them the same config.json."
+            )

@@ -41,7 +41,9 @@ def read_inputs(src: Sources, request: Request, *, predict: bool) -> Inputs:
     options, plain = request.options, Options(source_storage=request.options.source_storage)
     sources, beside, trains = [], [], request.writer.trains and not request.averages
     for location in listed(src):
-        source = read(location, options, request.family, predict=predict, optimizer=trains)
+        source = read(
+            location, options, request.family, predict=predict, optimizer=trains, whole_model=True
+        )
         saved = None
         if options.merge_lora or request.writer.takes_adapter:
             folder = next(_folders(location, source, options))

@@ -16,6 +16,7 @@ from ray_reshard.compute.adapters.tying import Ends, untied
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.dtypes import DType
 from ray_reshard.core.errors import UnsupportedError, some_names
+from ray_reshard.core.tokenizer import with_trained_files
 from ray_reshard.frameworks.hugging_face import naming
 from ray_reshard.frameworks.hugging_face.types.expected import Expected, expected
 from ray_reshard.frameworks.peft import CONFIG, SUBFOLDER, WEIGHTS
@@ -63,7 +64,7 @@ def of_saved(checkpoint: Checkpoint) -> Trained:
     tensors = {name: checkpoint.tensors[name] for name in trained_names(checkpoint, settings.bias)}
     if not (adapter := Adapter.of_saved(checkpoint.url, tensors)).factors:
         raise UnsupportedError(f"{checkpoint.url} has no tensor that peft names lora_A or lora_B.")
-    return replace(adapter, side_files=checkpoint.side_files), settings
+    return replace(adapter, saved_with=checkpoint), settings
 
 
 def _without_adapter_files(checkpoint: Checkpoint) -> Checkpoint:
@@ -82,6 +83,7 @@ def merged(weights: Weights, trained: Trained, dtype: DType | None) -> Weights:
     weights = Weights(_without_adapter_files(weights.checkpoint), weights.model)
     weights, (adapter, settings) = weights.with_records_split(), trained
     base, model = weights.checkpoint, weights.model
+    base = with_trained_files(base, adapter.saved_with) if adapter.saved_with else base
 
     def is_turned(name: str) -> bool | None:
         place = model and model.find(name)

@@ -7,17 +7,14 @@ from functools import cache, partial
 from typing import Any
 
 from ray_reshard.containers.options import ReadOptions
-from ray_reshard.core.checkpoint import Checkpoint
+from ray_reshard.core.checkpoint import CONFIG, Checkpoint
 from ray_reshard.core.coverage import prove_complete
 from ray_reshard.core.documents import MAX_YAML_BYTES, check_document
 from ray_reshard.core.errors import LayoutError, ReshardError, UsageError
-from ray_reshard.core.sources import MemorySource
-from ray_reshard.frameworks.beside import with_files_of_base
+from ray_reshard.discovery.side_files import as_side_file, read_config, warn_of_idle_globs
 from ray_reshard.frameworks.hugging_face import WHOLE_FILES
-from ray_reshard.frameworks.reading import read_checkpoint, read_layout
 from ray_reshard.frameworks.registry import LAYOUT_READERS, NAMINGS, writer_named
 from ray_reshard.frameworks.request import Request
-from ray_reshard.frameworks.side_files import CONFIG, read_config
 from ray_reshard.modeling.catalogue import ModelFile, named_family
 from ray_reshard.modeling.schema import Family
 from ray_reshard.ops.config import warn_of_differences
@@ -25,6 +22,7 @@ from ray_reshard.options import Options
 from ray_reshard.sharding.arrangement import Layout
 from ray_reshard.sharding.rules import RuleLayout
 from ray_reshard.sharding.spec import LayoutSpec
+from ray_reshard.stages.finding import read_checkpoint, read_layout, with_files_of_base
 from ray_reshard.stages.source_layout import undo_source_layout
 from ray_reshard.storage.folder import Folder
 from ray_reshard.storage.store import StoredFile
@@ -40,6 +38,7 @@ def read(
     *,
     predict: bool,
     optimizer: bool = False,
+    whole_model: bool = False,
 ) -> Checkpoint:
     store, url = locate(src, options.source_storage)
     layout_file = None
@@ -48,19 +47,22 @@ def read(
     config_file, base = _given_config(options)
     config = None if config_file is None else read_config(config_file)
     read_options = ReadOptions(
-        layout_file, config, predict, family, options.source_release, optimizer
+        *(layout_file, config, predict, family, options.source_release, optimizer),
+        whole_model=whole_model,
+        carry=(options.carry,) if isinstance(options.carry, str) else (*options.carry,),
     )
     checkpoint, layout = read_checkpoint(store, url, read_options)
-    own = _own_config(checkpoint)
+    own, had_config = _own_config(checkpoint), CONFIG in checkpoint.side_files
     if base is not None:
         checkpoint = with_files_of_base(checkpoint, base, read_options)
         checkpoint = replace(checkpoint, base=cache(partial(_read_base, base, options)))
     if own and config and own != config:
         if options.into is None:
             warn_of_differences(own, config, checkpoint.url)
-    elif config_file is not None:
-        side_files = checkpoint.side_files | {CONFIG: checkpoint.bytes_of(config_file)}
+    elif config_file is not None and (had_config or not base):
+        side_files = checkpoint.side_files | {CONFIG: as_side_file(checkpoint, config_file)}
         checkpoint = replace(checkpoint, config=config, side_files=side_files)
+    warn_of_idle_globs(checkpoint, read_options.carry)
     prove_complete(checkpoint)
     return checkpoint if layout is None else undo_source_layout(checkpoint, layout)
 
@@ -68,7 +70,7 @@ def read(
 def _own_config(checkpoint: Checkpoint) -> dict[str, Any] | None:
     """Not one that a reader derived, and not a trainer's settings under the same name."""
     file, config = checkpoint.side_files.get(CONFIG), checkpoint.config or {}
-    is_stored = file and not isinstance(checkpoint.sources[file.pieces.source[0]], MemorySource)
+    is_stored = file and checkpoint.sources[file.pieces.source[0]].url != CONFIG
     return config if is_stored and "model_type" in config else None
 
 

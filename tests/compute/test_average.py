@@ -98,3 +98,31 @@ def test_a_job_averages_its_last_steps(tmp_path):
         assert ray_reshard.run(job).converted == (2 if step > 100 else 0)
     assert_same_bits(load_whole(tmp_path / "mean_110"), mean(MODELS[:3], [1, 1, 2]))
     assert_same_bits(load_whole(tmp_path / "mean_120"), mean(MODELS[1:], [1, 1, 2]))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {
+            "num_attention_heads": CONFIG["num_attention_heads"] // 2,
+            "head_dim": CONFIG["head_dim"] * 2,
+        },
+        {"rope_theta": 5e5},
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}},
+        {"rope_scaling": {"type": "yarn", "factor": 4}},
+        {"model_type": "mistral"},
+    ],
+)
+def test_models_that_compute_differently_have_no_mean(bench, tmp_path, change):
+    sources = [bench.source(MODELS[0], CONFIG), bench.source(MODELS[1], CONFIG | change)]
+    with pytest.raises(LayoutError, match=r"differ in (num_attention_heads|rope_|model_type)"):
+        ray_reshard.average(sources, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_configs_may_differ_in_spelling_and_in_what_concerns_training(bench):
+    old = {"rope_theta": 5e5, "rope_scaling": None, "use_cache": True, "eos_token_id": 2}
+    new = {"rope_parameters": {"rope_type": "default", "rope_theta": 500000}, "mlp_bias": False}
+    new |= {"use_cache": False, "eos_token_id": [2, 7], "transformers_version": "5.1.0"}
+    sources = [bench.source(MODELS[0], CONFIG | old), bench.source(MODELS[1], CONFIG | new)]
+    assert_same_bits(ray_reshard.load(sources), mean(MODELS[:2], [1, 1]))

@@ -9,7 +9,13 @@ from tests.support.shared import shared_path
 from tests.support.tensors import assert_same_bits, load_file, load_whole
 
 CASES = [
-    *("added-tokens", "forward-module", "lightning-callbacks", "lightning-prefix"),
+    *(
+        "adapter-template",
+        "added-tokens",
+        "forward-module",
+        "lightning-callbacks",
+        "lightning-prefix",
+    ),
     *("mistral-consolidated", "model-state", "other-model-type", "stale-index"),
     *("torchtune-parts", "ungathered", "verl-megatron", "weights-beside"),
 ]
@@ -20,9 +26,12 @@ def test_a_job_gives_its_stated_result(tmp_path, name):
     folder, out = shared_path(f"cases/{name}"), tmp_path / "out"
     case = json.loads((folder / "case.json").read_text())
     is_refused = case["expect"] == "refusal"
-    said = run("convert", folder / "src", out, *case["args"], status=int(is_refused)).stderr
+    arguments = [argument.format(case=folder) for argument in case["args"]]
+    said = run("convert", folder / "src", out, *arguments, status=int(is_refused)).stderr
     assert all(word in said or (out / word).is_file() for word in case["mentions"]), said
     if is_refused:
         assert not out.exists()
     else:
         assert_same_bits(load_whole(out), load_file(folder / "expected.safetensors"))
+    for name, original in case.get("files", {}).items():
+        assert (out / name).read_bytes() == (folder / (original or out / name)).read_bytes(), name

@@ -11,7 +11,7 @@ from ray_reshard.containers.dcp import reader as dcp_reader
 from ray_reshard.containers.dcp import writer as dcp_writer
 from ray_reshard.containers.options import ReadOptions
 from ray_reshard.core.errors import DamagedCheckpointError, ReshardError
-from ray_reshard.frameworks.reading import read_checkpoint
+from ray_reshard.stages.finding import read_checkpoint
 from ray_reshard.storage.local import LocalStore
 from tests.support.shared import shared_path
 from tests.support.tensors import assert_same_bits, load_file, load_whole, random_bits, save_file

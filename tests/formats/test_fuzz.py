@@ -18,7 +18,7 @@ from ray_reshard.containers.pickles.reader import load_bytes, load_file
 from ray_reshard.containers.pickles.state import flatten
 from ray_reshard.core.coverage import prove_complete
 from ray_reshard.core.errors import ReshardError
-from ray_reshard.frameworks.reading import read_checkpoint
+from ray_reshard.stages.finding import read_checkpoint
 from ray_reshard.storage.local import LocalStore
 from tests.support.shared import shared_path
 from tests.support.torch_files import zipped

@@ -9,7 +9,7 @@ import pytest
 from ray_reshard.containers.options import ReadOptions
 from ray_reshard.core.coverage import prove_complete
 from ray_reshard.core.errors import ReshardError
-from ray_reshard.frameworks.reading import read_checkpoint
+from ray_reshard.stages.finding import read_checkpoint
 from ray_reshard.storage.local import LocalStore
 from tests.support.shared import shared_path
 

@@ -15,6 +15,8 @@ MAY_IMPORT = {
     "compute": {"core", "sharding", "ops", "modeling"},
     "storage": {"core"},
     "containers": {"core", "sharding", "storage"},
+    "discovery": {"core", "storage", "containers"},
+    "mapping": {"core", "ops", "modeling"},
     "planner": {"core"},
     "runtime": {"core", "sharding", "compute", "planner", "storage"},
     "report": {"core", "sharding", "planner", "modeling"},

@@ -9,9 +9,10 @@ from contextlib import suppress
 import pytest
 
 import ray_reshard
-from ray_reshard.runtime.claim import ClaimedError, claiming
+from ray_reshard.runtime.claim import claiming
 from ray_reshard.runtime.target import Target
 from ray_reshard.storage import lease
+from ray_reshard.storage.holder import ClaimedError
 from ray_reshard.storage.urls import locate
 from tests.support.command import run
 from tests.support.drivers import Driver, Trap

@@ -25,7 +25,7 @@ def test_more_pieces_than_the_limit(tmp_path, thousand):
 
 
 def test_more_pieces_than_fit_in_memory(tmp_path, thousand, monkeypatch):
-    monkeypatch.setattr("ray_reshard.frameworks.target_limits.usable_memory", lambda: GIB)
+    monkeypatch.setattr("ray_reshard.stages.writing.usable_memory", lambda: GIB)
     assert "there is 1.0 GiB" in refusal(thousand, tmp_path, fsdp=2000)
     assert ray_reshard.plan(thousand, to="dcp", fsdp=2000).files == 3  # It stores no empty shard.
 

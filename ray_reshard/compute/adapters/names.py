@@ -34,7 +34,8 @@ class Adapter:
     """What was trained or saved in full, and takes the place of the base's."""
     copies: frozenset[str] = frozenset()
     """Those of them whose names showed that they were trained as `modules_to_save`."""
-    side_files: Mapping[str, Tensor] = field(default_factory=dict)
+    saved_with: Checkpoint | None = None
+    """The checkpoint of a saved adapter, whose side files are later than the base's."""
 
     @staticmethod
     def of_saved(url: str, tensors: Mapping[str, Tensor]) -> "Adapter":

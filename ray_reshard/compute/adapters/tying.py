@@ -8,6 +8,7 @@ from ray_reshard.compute.adapters.names import Adapter
 from ray_reshard.core.checkpoint import Checkpoint, Comparison
 from ray_reshard.core.errors import UnsupportedError
 from ray_reshard.core.tensor import Tensor
+from ray_reshard.core.tokenizer import is_tokenizer_file
 from ray_reshard.modeling.forms import tied_names
 from ray_reshard.modeling.model import Model
 from ray_reshard.ops.config import with_config
@@ -17,7 +18,6 @@ log = logging.getLogger(__name__)
 _TIE, _VOCABULARY = "tie_word_embeddings", "vocab_size"
 _EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight", "embeddings.weight")
 _LANGUAGE_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
-_TOKENIZER = ("tokenizer", "special_tokens_map", "added_tokens", "vocab.", "merges.", "chat_templ")
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,10 +78,13 @@ class Ends:
             tensors = {name: tensors[firsts.get(name, name)] for name in base.tensors}
         if (tokens := _tokens(self.apart(base), tensors, adapter.url)) is not None:
             stated[_VOCABULARY] = tokens
-            files = {n: file for n, file in adapter.side_files.items() if n.startswith(_TOKENIZER)}
-            base = replace(base, side_files=base.side_files | files)
-            whose = "its tokenizer was taken" if files else "it has no tokenizer: supply that"
-            log.warning("The adapter has a vocabulary of %d tokens, and %s.", tokens, whose)
+            files = adapter.saved_with.side_files if adapter.saved_with else {}
+            if not any(map(is_tokenizer_file, files)):
+                log.warning(
+                    "The adapter has a vocabulary of %d tokens, and no tokenizer. Put the one that "
+                    "it was trained with in its folder.",
+                    tokens,
+                )
         base = replace(base, tensors=tensors)
         return with_config(base, _restated(base.config, stated)) if stated and base.config else base
 

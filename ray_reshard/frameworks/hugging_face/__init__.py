@@ -1,9 +1,9 @@
 """Whole tensors in safetensors files, as Hugging Face keeps them."""
 
-from ray_reshard.frameworks.file_kinds import SAVED_STATE
+from ray_reshard.discovery.file_kinds import SAVED_STATE
 from ray_reshard.frameworks.framework import FileReader, FolderReader, Framework, Writer
 
-WHOLE_MODEL = "whole_files:read_folder"
+WHOLE_MODEL = "hugging_face.reading:read_folder"
 WHOLE_FILES = (
     rf"(?!({SAVED_STATE}|.*strateg.*\.ckpt)$).*\.(?i:safetensors|pth?|bin|ckpt)(\.index\.json)?"
 )

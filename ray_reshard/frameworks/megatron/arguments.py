@@ -7,11 +7,11 @@ import msgspec
 
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.errors import DamagedCheckpointError, UnsupportedError, some_names
-from ray_reshard.frameworks.block_map import Routes
 from ray_reshard.frameworks.megatron import harmless
 from ray_reshard.frameworks.megatron.keys import ARGUMENTS
 from ray_reshard.frameworks.megatron.norms import CENTRING
 from ray_reshard.frameworks.megatron.settings import settings
+from ray_reshard.mapping.block_map import Routes
 
 log = logging.getLogger(__name__)
 

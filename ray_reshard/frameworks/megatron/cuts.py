@@ -41,7 +41,7 @@ def _axes() -> dict[str, int | None]:
 
 
 def _named_cuts() -> Iterator[tuple[str, int | None]]:
-    from ray_reshard.frameworks.block_map import OWN, load
+    from ray_reshard.mapping.block_map import OWN, load
 
     block_map = load(BLOCKS)
     for rules in block_map.blocks.values():

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.errors import UnsupportedError, some_names
-from ray_reshard.frameworks import block_map, mapping
-from ray_reshard.frameworks.block_map import Routes
 from ray_reshard.frameworks.megatron import BLOCKS, hybrid, parts, storing
 from ray_reshard.frameworks.megatron.keys import BESIDE_TOWER, HEAD, Key
 from ray_reshard.frameworks.megatron.norms import warn_of_shifts
 from ray_reshard.frameworks.megatron.parts import Part
 from ray_reshard.frameworks.megatron.storing import Slices
-from ray_reshard.frameworks.prediction import shared_weights
+from ray_reshard.mapping import block_map
+from ray_reshard.mapping.block_map import Routes
+from ray_reshard.mapping.parameters import shared_weights, to_framework
 from ray_reshard.modeling.forms import with_branches
 from ray_reshard.modeling.model import Model
 
@@ -33,7 +33,7 @@ def as_slices(model: Model, checkpoint: Checkpoint) -> tuple[Checkpoint, Slices]
         checkpoint, tensors={n: t for n, t in tensors.items() if n not in computed}
     )
     routes = Routes(block_map.load(BLOCKS), model)
-    checkpoint = mapping.exported(routes, checkpoint)
+    checkpoint = to_framework(routes, checkpoint)
     warn_of_shifts(routes, checkpoint)
     slices = {Key.of(name): tensor for name, tensor in checkpoint.tensors.items()}
     parts.require_parts(slices, model, checkpoint.url)

@@ -4,12 +4,12 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from ray_reshard.frameworks.block_map import Routes
 from ray_reshard.frameworks.megatron import parts, rope
 from ray_reshard.frameworks.megatron.arguments import Arguments
 from ray_reshard.frameworks.megatron.keys import HEAD, Key
 from ray_reshard.frameworks.megatron.parts import Part
 from ray_reshard.frameworks.megatron.storing import Slices
+from ray_reshard.mapping.block_map import Routes
 
 log = logging.getLogger(__name__)
 

@@ -8,12 +8,12 @@ from typing import Any
 
 from ray_reshard.core.documents import check_document, load_own_yaml
 from ray_reshard.core.errors import LayoutError
-from ray_reshard.frameworks.block_map import Routes
 from ray_reshard.frameworks.megatron import arguments, hybrid, parts, rope
 from ray_reshard.frameworks.megatron.exporting import as_built
 from ray_reshard.frameworks.megatron.facts import of_language_model
 from ray_reshard.frameworks.megatron.keys import EMBEDDING, HEAD, INDEXER, Key
 from ray_reshard.frameworks.megatron.storing import Slices
+from ray_reshard.mapping.block_map import Routes
 from ray_reshard.modeling.formulas import Formula
 from ray_reshard.modeling.schema import Sizes
 from ray_reshard.sharding.spec import Strict

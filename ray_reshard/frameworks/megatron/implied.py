@@ -4,9 +4,9 @@ from typing import Any
 
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.errors import LayoutError
-from ray_reshard.frameworks.block_map import Routes
 from ray_reshard.frameworks.megatron.keys import ARGUMENTS
 from ray_reshard.frameworks.megatron.settings import settings
+from ray_reshard.mapping.block_map import Routes
 
 
 def require_implied(checkpoint: Checkpoint, routes: Routes) -> None:

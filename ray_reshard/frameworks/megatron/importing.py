@@ -8,8 +8,6 @@ from ray_reshard.core import remap
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.errors import LayoutError, UnsupportedError, some_names
 from ray_reshard.core.wrappers import unwrapped
-from ray_reshard.frameworks import block_map, mapping
-from ray_reshard.frameworks.block_map import Routes
 from ray_reshard.frameworks.megatron import BLOCKS, arguments, hybrid, parts, storing
 from ray_reshard.frameworks.megatron.agreement import require_agreement
 from ray_reshard.frameworks.megatron.derived import config_of, derivation_for
@@ -26,7 +24,9 @@ from ray_reshard.frameworks.megatron.keys import (
 )
 from ray_reshard.frameworks.megatron.norms import saved_centring, warn_of_shifts
 from ray_reshard.frameworks.megatron.storing import Slices
-from ray_reshard.frameworks.prediction import shared_weights
+from ray_reshard.mapping import block_map
+from ray_reshard.mapping.block_map import Routes
+from ray_reshard.mapping.parameters import from_framework, shared_weights
 from ray_reshard.modeling.binding import bind
 from ray_reshard.modeling.catalogue import named_family, required_family
 from ray_reshard.modeling.model import Model
@@ -69,7 +69,7 @@ def imported(checkpoint: Checkpoint, family: Family | None) -> Checkpoint:
         values={name: v for name, v in checkpoint.values.items() if not _is_bookkeeping(name)},
         opaque={name: v for name, v in checkpoint.opaque.items() if not _is_bookkeeping(name)},
     )
-    converted = mapping.imported(routes, stored)
+    converted = from_framework(routes, stored)
     _require_all_placed(stored, converted, model)
     warn_of_shifts(routes, converted)
     tensors = converted.tensors

@@ -6,7 +6,7 @@ from typing import Any
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.computed import is_computed
 from ray_reshard.core.errors import some_names
-from ray_reshard.frameworks.block_map import Routes
+from ray_reshard.mapping.block_map import Routes
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,6 @@ from ray_reshard.frameworks.megatron import RANK_FOLDER, common, rank_file
 from ray_reshard.frameworks.megatron.joining import Joiner
 from ray_reshard.frameworks.megatron.keys import ARGUMENTS, NAMING
 from ray_reshard.frameworks.megatron.rank_file import RankFile
-from ray_reshard.frameworks.side_files import with_side_files
 from ray_reshard.storage.folder import Folder
 from ray_reshard.storage.store import StoredFile
 
@@ -47,7 +46,7 @@ def read(folder: Folder, options: ReadOptions) -> Checkpoint:
     common.add_values(checkpoint, first.common, first.url)
     checkpoint.values[ARGUMENTS] = arguments | {"ckpt_format": "torch"}
     Joiner(checkpoint, mesh, ranks, arguments).add_tensors()
-    return with_side_files(checkpoint, folder)
+    return checkpoint
 
 
 def _file(folder: Folder, name: str) -> StoredFile:

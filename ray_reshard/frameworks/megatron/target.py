@@ -8,8 +8,6 @@ from ray_reshard.core.errors import LayoutError, UnsupportedError, UsageError, s
 from ray_reshard.core.mesh import Mesh
 from ray_reshard.core.placement import Placement
 from ray_reshard.core.tensor import Tensor
-from ray_reshard.frameworks import block_map
-from ray_reshard.frameworks.block_map import Routes
 from ray_reshard.frameworks.megatron import BLOCKS, arguments, cuts, flags, run, starting, storing
 from ray_reshard.frameworks.megatron import keys as megatron
 from ray_reshard.frameworks.megatron.exporting import as_built, as_slices
@@ -20,6 +18,8 @@ from ray_reshard.frameworks.megatron.keys import (
 from ray_reshard.frameworks.megatron.storing import Slices
 from ray_reshard.frameworks.request import Request
 from ray_reshard.frameworks.resuming import ADAM, Resumable
+from ray_reshard.mapping import block_map
+from ray_reshard.mapping.block_map import Routes
 from ray_reshard.modeling.forms import Weights
 from ray_reshard.modeling.formulas import Scope
 from ray_reshard.sharding.arrangement import Arrangement

@@ -8,7 +8,6 @@ from ray_reshard.containers.torch.resaving import number_in, resaved, scalar
 from ray_reshard.containers.torch.saved import Saved
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.frameworks.megatron import TRAINER_FILES
-from ray_reshard.frameworks.side_files import with_side_files
 from ray_reshard.storage.folder import Folder
 from ray_reshard.storage.store import StoredFile
 
@@ -18,10 +17,8 @@ _TOKENIZER = "tokenizer"
 
 def with_trainer_files(checkpoint: Checkpoint, folder: Folder) -> Checkpoint:
     files = dict(folder.files)
-    checkpoint = with_side_files(checkpoint, folder)
     if _TOKENIZER in folder.folders:
         tokenizer = folder.subfolder(_TOKENIZER)
-        checkpoint = with_side_files(checkpoint, tokenizer)
         files |= {f"{_TOKENIZER}/{name}": file for name, file in tokenizer.files.items()}
     kept = {
         name: checkpoint.bytes_of(file)

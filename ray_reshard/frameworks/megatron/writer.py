@@ -8,6 +8,7 @@ from itertools import product
 from ray_reshard.containers.dcp.writer import dcp_images
 from ray_reshard.containers.options import WriteOptions
 from ray_reshard.core.arrays import Shape, row_major_strides
+from ray_reshard.core.checkpoint import CONFIG
 from ray_reshard.core.mesh import Mesh
 from ray_reshard.core.placement import Placement
 from ray_reshard.core.shard import FileImage, Shard
@@ -17,7 +18,6 @@ from ray_reshard.frameworks.megatron.keys import COMMON_FILE, OBJECT_MARK
 from ray_reshard.frameworks.megatron.starting import has_state
 from ray_reshard.frameworks.megatron.tracker import RELEASE, folder_name
 from ray_reshard.frameworks.megatron.trainer_files import TRAIN_STATE
-from ray_reshard.frameworks.side_files import CONFIG
 from ray_reshard.sharding.arrangement import Arrangement
 
 _BACKENDS = {

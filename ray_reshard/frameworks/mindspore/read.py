@@ -24,11 +24,11 @@ from ray_reshard.frameworks.mindspore.cuts import placement_of
 from ray_reshard.frameworks.mindspore.files import rank_files, rank_folders, strategy_files
 from ray_reshard.frameworks.mindspore.layout import StrategyLayout, agreed_layout, read_layout
 from ray_reshard.frameworks.mindspore.records import read_ckpt, unsupported_dtype
-from ray_reshard.frameworks.reading import read_rule_layout
 from ray_reshard.frameworks.stages import add_copies, check_named_strategy, note_absent
 from ray_reshard.sharding.grid import mesh_on
 from ray_reshard.sharding.join import join
 from ray_reshard.sharding.rules import RuleLayout
+from ray_reshard.stages.finding import read_rule_layout
 from ray_reshard.storage.folder import Folder
 from ray_reshard.storage.store import StoredFile
 

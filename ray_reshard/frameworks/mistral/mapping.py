@@ -5,10 +5,11 @@ from pathlib import Path
 
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.errors import UnsupportedError
-from ray_reshard.frameworks import block_map, mapping
-from ray_reshard.frameworks.block_map import Routes
 from ray_reshard.frameworks.mistral import PARAMS
 from ray_reshard.frameworks.mistral.params import config_of
+from ray_reshard.mapping import block_map
+from ray_reshard.mapping.block_map import Routes
+from ray_reshard.mapping.parameters import from_framework
 from ray_reshard.modeling.binding import bind
 from ray_reshard.modeling.catalogue import required_family
 from ray_reshard.modeling.schema import Family
@@ -39,4 +40,4 @@ def imported(checkpoint: Checkpoint, family: Family | None) -> Checkpoint:
     family = family or required_family(config, url, "Mistral's row order", UnsupportedError)
     routes = Routes(block_map.load(_BLOCKS), bind(family, config))
     routes.require_possible(url)
-    return mapping.imported(routes, checkpoint)
+    return from_framework(routes, checkpoint)

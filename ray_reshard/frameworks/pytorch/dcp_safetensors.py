@@ -10,12 +10,12 @@ from ray_reshard.containers.options import ReadOptions
 from ray_reshard.containers.safetensors import Header, read_header
 from ray_reshard.core import limits, remap
 from ray_reshard.core.arrays import Shape
-from ray_reshard.core.checkpoint import Checkpoint
+from ray_reshard.core.checkpoint import CONFIG, Checkpoint
 from ray_reshard.core.documents import parse_json
 from ray_reshard.core.errors import DamagedCheckpointError, IncompleteCheckpointError, some_names
 from ray_reshard.core.tensor import Tensor
+from ray_reshard.discovery.side_files import read_config
 from ray_reshard.frameworks.pytorch import DCP_SAFETENSORS_FILES
-from ray_reshard.frameworks.side_files import CONFIG, read_config
 from ray_reshard.storage.folder import Folder
 from ray_reshard.storage.store import StoredFile
 

@@ -8,12 +8,17 @@ from ray_reshard.core.dtypes import BY_NAME
 from ray_reshard.core.errors import UnsupportedError, UsageError, some_names
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.core.wrappers import unwrapped
-from ray_reshard.frameworks import block_map, mapping
-from ray_reshard.frameworks.block_map import Routes
-from ray_reshard.frameworks.prediction import shared_weights
 from ray_reshard.frameworks.request import Request
 from ray_reshard.frameworks.torchtitan import BLOCKS, RELEASES
 from ray_reshard.frameworks.torchtitan.run import with_run
+from ray_reshard.mapping import block_map
+from ray_reshard.mapping.block_map import Routes
+from ray_reshard.mapping.parameters import (
+    from_framework,
+    shared_weights,
+    to_framework,
+    without_blocks,
+)
 from ray_reshard.modeling.binding import bind
 from ray_reshard.modeling.catalogue import required_family
 from ray_reshard.modeling.forms import Weights, with_branches
@@ -45,7 +50,7 @@ def imported(checkpoint: Checkpoint, family: Family | None) -> Checkpoint:
     checkpoint = replace(checkpoint, left_out=replace(checkpoint.left_out, tensors=gone))
     checkpoint = _without_derived(checkpoint)
     for release in RELEASES.values():
-        checkpoint = mapping.imported(_routes(model, release), checkpoint)
+        checkpoint = from_framework(_routes(model, release), checkpoint)
     copies = shared_weights(model, checkpoint.tensors)
     return apply(_without_router_biases(checkpoint), [Untie(*pair) for pair in copies.items()])
 
@@ -76,12 +81,12 @@ def exported(weights: Weights, request: Request) -> Weights:
     """Return a checkpoint to start training from, or to resume."""
     model, release = weights.required_model("torchtitan"), RELEASES[request.writer.name]
     checkpoint = with_branches(model, _without_derived(weights.checkpoint), fused=False)
-    checkpoint = mapping.without_blocks(model, checkpoint, _is_apart, _APART)
+    checkpoint = without_blocks(model, checkpoint, _is_apart, _APART)
     copies = shared_weights(model, checkpoint.tensors)
     checkpoint = apply(checkpoint, [Tie(*pair) for pair in copies.items()])
     if model.tied and model.head not in checkpoint.tensors:
         checkpoint = apply(checkpoint, [Untie(*model.tied)])
-    checkpoint = mapping.exported(_routes(model, release), checkpoint)
+    checkpoint = to_framework(_routes(model, release), checkpoint)
     checkpoint = _with_router_biases(checkpoint, release)
     return Weights(with_run(checkpoint, release, model.scope.size("kv_heads") or 1))
 

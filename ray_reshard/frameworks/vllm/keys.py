@@ -8,9 +8,9 @@ from typing import NamedTuple
 from msgspec import structs
 
 from ray_reshard.core.patterns import NUMBER, pattern
-from ray_reshard.frameworks import block_map
-from ray_reshard.frameworks.block_map import OWN, Route, Routes
 from ray_reshard.frameworks.vllm import BLOCKS, RELEASES
+from ray_reshard.mapping import block_map
+from ray_reshard.mapping.block_map import OWN, Route, Routes
 from ray_reshard.modeling.catalogue import family_of
 from ray_reshard.modeling.formulas import Scope
 from ray_reshard.modeling.model import ANYTHING, Block, Model

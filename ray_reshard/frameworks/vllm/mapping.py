@@ -10,11 +10,12 @@ from ray_reshard.core.dtypes import BY_NAME
 from ray_reshard.core.errors import LayoutError, UnsupportedError, UsageError, some_names
 from ray_reshard.core.sources import MemorySource
 from ray_reshard.core.tensor import Tensor
-from ray_reshard.frameworks import block_map, mapping
 from ray_reshard.frameworks.request import Request
 from ray_reshard.frameworks.vllm import BLOCKS, OLDEST, RELEASES, cuts
 from ray_reshard.frameworks.vllm.cuts import Stages
 from ray_reshard.frameworks.vllm.keys import Release, is_for_drafts, stored_fused
+from ray_reshard.mapping import block_map
+from ray_reshard.mapping.parameters import to_framework, without_blocks
 from ray_reshard.modeling.binding import bind
 from ray_reshard.modeling.degrees import ModelLayouts
 from ray_reshard.modeling.fit import Fit
@@ -65,13 +66,13 @@ def exported(weights: Weights, request: Request) -> Weights:
     if release.has("nests_tower"):
         checkpoint = _as_nested_tower(checkpoint)
         release = Release(model := bind(model.family, model.config, checkpoint), release.name)
-    checkpoint = mapping.without_blocks(model, checkpoint, is_for_drafts, _DRAFTS)
+    checkpoint = without_blocks(model, checkpoint, is_for_drafts, _DRAFTS)
     _require_plain(model, checkpoint)
-    to_cut = mapping.without_blocks(model, checkpoint, release.is_kept, "")
+    to_cut = without_blocks(model, checkpoint, release.is_kept, "")
     ModelLayouts(Fit.of(model, to_cut), pad_to=cuts.PAD_TO).check(request.degrees)
     checkpoint = with_branches(model, checkpoint, fused=stored_fused(model))
     unused = {name: _UNUSED for name in release.unused() if name in checkpoint.tensors}
-    checkpoint = mapping.exported(release, replace(checkpoint, skipped=checkpoint.skipped | unused))
+    checkpoint = to_framework(release, replace(checkpoint, skipped=checkpoint.skipped | unused))
     if strays := [key for key in checkpoint.tensors if not release.find(key)]:
         raise _refusal(
             f"it has no key {some_names(strays)}. It fuses branches, which must all be selected "

@@ -8,19 +8,19 @@ from typing import Any
 
 from ray_reshard.containers.options import ReadOptions
 from ray_reshard.core import remap
-from ray_reshard.core.checkpoint import Checkpoint, Comparison
+from ray_reshard.core.checkpoint import CONFIG, Checkpoint, Comparison
 from ray_reshard.core.errors import IncompleteCheckpointError, UnsupportedError
 from ray_reshard.core.mesh import Mesh
 from ray_reshard.core.placement import CutError, Placement
 from ray_reshard.core.tensor import Fusion, Tensor
-from ray_reshard.frameworks import mapping
-from ray_reshard.frameworks.side_files import CONFIG, read_config
+from ray_reshard.discovery.side_files import read_config
 from ray_reshard.frameworks.vllm import RANK_FILES, cuts
 from ray_reshard.frameworks.vllm.cuts import Stages
 from ray_reshard.frameworks.vllm.detection import DERIVED, release_of
 from ray_reshard.frameworks.vllm.files import Ranks, file_name, read_ranks
 from ray_reshard.frameworks.vllm.keys import FUSED, Release
 from ray_reshard.frameworks.vllm.mapping import scale_of_one
+from ray_reshard.mapping.parameters import from_framework
 from ray_reshard.modeling.binding import bind
 from ray_reshard.modeling.catalogue import required_family
 from ray_reshard.modeling.model import Block
@@ -173,7 +173,7 @@ def _as_the_familys(
         key: replace(tensor, fusion=fusions[key]) if key in fusions else tensor
         for key, tensor in checkpoint.tensors.items()
     }
-    result = mapping.imported(release, replace(checkpoint, tensors=tensors), but=fusions)
+    result = from_framework(release, replace(checkpoint, tensors=tensors), but=fusions)
     held: dict[Block, Stages] = {at.block: stages[k] for k in stages if (at := release.find(k))}
     place = cache(partial(cuts.placed, mesh, pad_to=cuts.PAD_TO))
     is_kept, placements = cache(release.is_kept), {}

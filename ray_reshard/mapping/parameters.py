@@ -11,7 +11,7 @@ from ray_reshard.core.errors import UnsupportedError, some_names
 from ray_reshard.core.parameter import Follower, Parameter, Parameters
 from ray_reshard.core.patterns import NUMBER
 from ray_reshard.core.tensor import Tensor
-from ray_reshard.frameworks.block_map import OWN, Route, Routes
+from ray_reshard.mapping.block_map import OWN, Route, Routes
 from ray_reshard.modeling.model import ANYTHING, Block, Model, numbered_once
 from ray_reshard.modeling.slots import renamed
 from ray_reshard.ops.apply import chained
@@ -20,7 +20,7 @@ from ray_reshard.ops.changes import Changes, Tensors, changed, with_states
 _LAYER = re.compile(r".*?\.\d{1,9}\.")
 
 
-def exported(routes: Routes, checkpoint: Checkpoint) -> Checkpoint:
+def to_framework(routes: Routes, checkpoint: Checkpoint) -> Checkpoint:
     """Refuse any tensor that the framework has no place for."""
     changes = _with_optimizer(checkpoint, routes, partial(_export, checkpoint))
     states = checkpoint.parameters.states
@@ -33,7 +33,7 @@ def exported(routes: Routes, checkpoint: Checkpoint) -> Checkpoint:
     return changed(checkpoint, changes)
 
 
-def imported(routes: Routes, checkpoint: Checkpoint, but: Container[str] = ()) -> Checkpoint:
+def from_framework(routes: Routes, checkpoint: Checkpoint, but: Container[str] = ()) -> Checkpoint:
     """Tensors that the map does not know keep their names, as do those in `but`."""
 
     def change(routes: Routes, tensors: Tensors) -> Changes:
@@ -143,3 +143,16 @@ def _has(block: Block, name: str) -> bool:
 
 def _layer_of(name: str) -> str:
     return match[0] if (match := _LAYER.match(name)) else ""
+
+
+def shared_weights(model: Model, names: Container[str]) -> dict[str, str]:
+    """Return the copies that DeepSeek stores and trainers do not, each with its original."""
+    head = model.embedding if model.tied else model.head
+    originals = {"embed_tokens.weight": model.embedding, "shared_head.head.weight": head}
+    return {
+        block.at + copy: original
+        for block in model.of_kind("prediction")
+        if f"{block.at}eh_proj.weight" in names
+        for copy, original in originals.items()
+        if original and original in names
+    }

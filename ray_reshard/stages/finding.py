@@ -2,9 +2,11 @@
 
 import logging
 import re
+from dataclasses import replace
+from functools import partial
 
 from ray_reshard.containers.options import ReadOptions
-from ray_reshard.core.checkpoint import Checkpoint
+from ray_reshard.core.checkpoint import CONFIG, Checkpoint
 from ray_reshard.core.coverage import prove_complete
 from ray_reshard.core.documents import MAX_YAML_BYTES, parse_yaml
 from ray_reshard.core.errors import (
@@ -14,18 +16,24 @@ from ray_reshard.core.errors import (
     UsageError,
     some_names,
 )
-from ray_reshard.frameworks import steps, whole_files
+from ray_reshard.core.tokenizer import GENERATION_CONFIG, is_tokenizer_file, with_end_token
+from ray_reshard.discovery import steps
+from ray_reshard.discovery.file_kinds import DESCRIPTION, is_one_ranks_file, is_weights
+from ray_reshard.discovery.side_files import naming_the_rest, with_side_files
 from ray_reshard.frameworks.bare import read_bare
-from ray_reshard.frameworks.beside import (
-    has_config,
-    with_the_rest,
-    with_tokenizer,
-    with_usual_files,
-)
-from ray_reshard.frameworks.file_kinds import DESCRIPTION
 from ray_reshard.frameworks.hugging_face import WHOLE_FILES
-from ray_reshard.frameworks.recognition import Found, checkpoints_in, choose, several
-from ray_reshard.frameworks.registry import LAYOUT_READERS, file_reader
+from ray_reshard.frameworks.hugging_face.reading import read_index
+from ray_reshard.frameworks.megatron import BACKEND_FILE
+from ray_reshard.frameworks.mistral import PARAMS
+from ray_reshard.frameworks.native import notes
+from ray_reshard.frameworks.registry import (
+    LAYOUT_READERS,
+    Found,
+    checkpoints_in,
+    choose,
+    file_reader,
+    several,
+)
 from ray_reshard.sharding.arrangement import Layout
 from ray_reshard.sharding.rules import RuleLayout
 from ray_reshard.sharding.spec import LayoutSpec
@@ -46,6 +54,10 @@ _INNER = (
 # These often hold only a config, or a copy of the model beside them.
 _LAST_RESORT = ("consolidated", "huggingface", r"v\d+-\d{8}-\d{6}")
 _DEEPEST = 6
+# Where trainers keep a model's side files, beside the folder of the weights.
+_SIDE_FOLDERS = _CONFIG_FOLDER, _TOKENIZER_FOLDER = "huggingface", "tokenizer"
+_BASE_WEIGHTS = re.compile(r"(original/)?((pytorch_|tf_|flax_)?model|consolidated)[-.].*")
+_IN_BASE = "no weights are taken from --config"
 
 
 def read_layout(file: StoredFile) -> Layout:
@@ -70,38 +82,80 @@ def read_checkpoint(store: Store, url: str, options: ReadOptions) -> Read:
     if re.fullmatch(DESCRIPTION, file.name) and not (is_index and not options.source_layout):
         return _read_folder(folder, options, named=file.name)
     _refuse_unfinished(folder)
-    checkpoint = whole_files.read_index(folder, file) if is_index else _read_file(file, options)
-    checkpoint = with_usual_files(checkpoint, folder)
-    if has_config(folder):
-        checkpoint = with_the_rest(checkpoint, folder, options, checkpoints_in(folder))
-    return checkpoint, None
+    checkpoint = read_index(folder, file) if is_index else _read_file(file, folder, options)
+    # A folder with no config may be any that the file was put in, such as a home.
+    is_its_own = not {CONFIG, PARAMS, f"{_CONFIG_FOLDER}/"}.isdisjoint(folder.names)
+    found = checkpoints_in(folder) if is_its_own else None
+    return _with_files_beside(checkpoint, folder, options, found), None
 
 
 def _read_folder(
     folder: Folder, options: ReadOptions, named: str | None = None, depth: int = 0
 ) -> Read:
     _refuse_unfinished(folder)
-    found, layout, carry = checkpoints_in(folder), None, True
+    found, layout = checkpoints_in(folder), None
     takes_layout = [each for each in found if each.reader.takes_source_layout and each.is_proven]
     if options.source_layout and not takes_layout:
         layout = read_rule_layout(options.source_layout)
         checkpoint = read_bare(folder, layout)
     elif not (found and found[0].is_proven) and (inner := _read_inside(folder, options, depth)):
-        (checkpoint, layout), carry = inner, has_config(folder)
-        checkpoint = with_tokenizer(checkpoint, folder)
+        checkpoint, layout = inner
     elif found:
         checkpoint = _read_chosen(
             folder, takes_layout if options.source_layout else found, options, named
         )
     else:
         raise _no_checkpoint(folder)
-    checkpoint = with_usual_files(checkpoint, folder)
     name = checkpoint.url.removeprefix(f"{folder.url}/")
     if found and found[0].is_proven and name in folder.folders:  # Its reader went in there.
         step = folder.subfolder(name)
-        checkpoint = with_usual_files(checkpoint, step)
-        checkpoint = with_the_rest(checkpoint, step, options, checkpoints_in(step))
-    return with_the_rest(checkpoint, folder, options, found, carry=carry), layout
+        checkpoint = _with_files_beside(checkpoint, step, options, checkpoints_in(step))
+    return _with_files_beside(checkpoint, folder, options, found), layout
+
+
+def with_files_of_base(checkpoint: Checkpoint, base: Folder, options: ReadOptions) -> Checkpoint:
+    """Add the side files that the checkpoint lacks from the folder that --config names."""
+    found, options = checkpoints_in(base), replace(options, optimizer=False)
+    more = _with_files_beside(
+        replace(checkpoint, skipped={}), base.without([PARAMS]), options, found
+    )
+    own = {name for each in found for name in each.names}
+    left = [p for p in more.skipped if p not in own and not _BASE_WEIGHTS.fullmatch(p)]
+    named = {
+        f"{base.url}/{path}": _IN_BASE if is_weights(path) else more.skipped[path] for path in left
+    }
+    has_own_tokenizer = any(map(is_tokenizer_file, checkpoint.side_files))
+    more = replace(more, skipped=checkpoint.skipped | named)
+    if has_own_tokenizer and GENERATION_CONFIG not in checkpoint.side_files:
+        blank = Checkpoint(checkpoint.format, base.url)
+        return with_end_token(more, partial(with_side_files, blank, base, options))
+    return more
+
+
+def _with_files_beside(
+    checkpoint: Checkpoint, folder: Folder, options: ReadOptions, found: list[Found] | None
+) -> Checkpoint:
+    """Take a folder's side files, and name the rest but for those of the checkpoints `found`."""
+    inner = {name: folder.subfolder(name) for name in _SIDE_FOLDERS if name in folder.folders}
+    inner = {name: each for name, each in inner.items() if FOLDER not in each.folders}
+    for name in (_CONFIG_FOLDER, "", _TOKENIZER_FOLDER):
+        if each := inner.get(name) if name else folder:
+            checkpoint = with_side_files(checkpoint, each, options, prefix=name and f"{name}/")
+    checkpoint = notes.with_notes(checkpoint, folder.files.get(notes.NAME))
+    if "lora_adapter" in folder.folders:
+        skipped = checkpoint.skipped | {"lora_adapter/": "it is a LoRA adapter"}
+        checkpoint = replace(checkpoint, skipped=skipped)
+    if found is None:
+        return checkpoint
+    own = [name for each in found for name in each.names if name in folder.files]
+    if BACKEND_FILE in own and b"sharded_backend" not in folder.files[BACKEND_FILE].read(0, 4096):
+        own.remove(BACKEND_FILE)  # It is another program's.
+    for pattern in (each.reader.owns for each in found if each.reader.owns and each.is_proven):
+        folder = folder.without(n.rstrip("/") for n in folder.names if re.fullmatch(pattern, n))
+    for name, each in inner.items():
+        checkpoint = naming_the_rest(checkpoint, each, options, prefix=f"{name}/")
+    rest = folder.without([*inner, *(name for name in own if not is_weights(name))])
+    return naming_the_rest(checkpoint, rest, options)
 
 
 def _read_chosen(
@@ -172,7 +226,7 @@ def _refuse_unfinished(folder: Folder) -> None:
         raise unfinished(folder.url, run)
 
 
-def _read_file(file: StoredFile, options: ReadOptions) -> Checkpoint:
+def _read_file(file: StoredFile, folder: Folder, options: ReadOptions) -> Checkpoint:
     if options.source_layout is not None:
         raise UsageError(f"--source-layout describes a folder of ranks, but {file.url} is a file.")
     reader = file_reader(file.name)
@@ -181,9 +235,18 @@ def _read_file(file: StoredFile, options: ReadOptions) -> Checkpoint:
             f"{file.url} has no suffix of a known checkpoint format. "
             "Name the checkpoint's folder, or a file such as model.safetensors."
         )
+    is_in_rank_folder = re.search(r"rank_[\d_]+$", folder.url)
+    neighbours = folder.above(folder.url)[0].folders if is_in_rank_folder else folder.files
+    if options.whole_model and is_one_ranks_file(file.url, neighbours):
+        around = folder.url.rpartition("/")[0] if is_in_rank_folder else folder.url
+        raise UnsupportedError(
+            f"{file.url} is one rank's file, and may hold only parts of the tensors. Name the "
+            f"folder with all the ranks, {around}. If you do want this file's tensors as they "
+            "are, give it another name."
+        )
     checkpoint = reader.read(file)
     if re.search(r"(rank[-_]?|_dist|^shard-|^consolidated\.0*(?=[1-9]))\d+", file.name):
-        log.warning("%s is named like one rank's file. Its tensors are taken as whole.", file.url)
+        log.warning("Unchecked: %s is named like one rank's file, and is taken as whole.", file.url)
     return checkpoint
 
 

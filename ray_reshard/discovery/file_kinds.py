@@ -1,6 +1,7 @@
 """What a name says of a file or a folder, whichever framework wrote it."""
 
 import re
+from collections.abc import Collection
 
 INDEX = r".*\.index\.json"
 TRACKER = r"latest(_checkpointed_iteration\.txt|_train_state\.pt|_universal)?|last_checkpoint"
@@ -19,6 +20,19 @@ SAVED_STATE = (
     r"(_world_size)?(_\d+)?(_rank_?\d+)?\.(bin|pth?|pkl)"
 )
 """What a trainer pickles beside the weights, and which is never the model."""
+
+# Our own files of ranks, then those of vLLM, DCP, verl, Accelerate and DeepSpeed.
+_ALWAYS_A_RANK = re.compile(
+    r"/(rank-\d{5}\.(safetensors|pt)|model-(rank|pp-\d+-tp)-\d+-part-\d+\.safetensors"
+    r"|shard-\d+-model-\d+-of-\d+\.safetensors|model_world_size_(?!1_)\d+_rank_\d+\.pt"
+    r"|pytorch_model_fsdp_0_rank\d+\.bin|\w*zero_pp_rank_\w+\.pt|layer_\d+-model_[\w-]+\.pt)$"
+)
+# DeepSpeed, Megatron, Meta, Paddle and MindSpore also save a whole model as that of rank 0.
+_MAYBE_A_RANK = re.compile(
+    r"/(?P<numbered>mp_rank_\d+_model_states\.pt$|mp_rank_[\d_]+(?=/[^/]+$)"
+    r"|consolidated\.\d+\.pth?$|[^/]*_dist\d+\.pdparams$"
+    r"|rank_\d+(?=/[^/]+\.(ckpt|safetensors)$))"
+)
 
 _APART = r"(?<![a-z])"
 _UPDATES = re.compile(rf"(?i){_APART}(?:steps?|iter|iteration|ba)[-_=]?(\d+)")
@@ -53,3 +67,17 @@ def series_of(name: str) -> str:
 
 def is_weights(path: str) -> bool:
     return re.fullmatch(WEIGHTS, path.rpartition("/")[2]) is not None
+
+
+def is_one_ranks_file(path: str, neighbours: Collection[str]) -> bool:
+    """Whether a file of a known format holds only one rank's share of a model.
+
+    `neighbours` are the names beside the part of the path that has the rank's number.
+    """
+    if _ALWAYS_A_RANK.search(path):
+        return True
+    if (match := _MAYBE_A_RANK.search(path)) is None:
+        return False
+    own = match["numbered"]
+    has_others = any(name != own and series_of(name) == series_of(own) for name in neighbours)
+    return has_others or re.search(r"(rank_|dist|consolidated\.)[0_]*[1-9]", own) is not None

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import TypeVar
 
 from ray_reshard.core.errors import DamagedCheckpointError, UnsupportedError, some_names
-from ray_reshard.frameworks.file_kinds import (
+from ray_reshard.discovery.file_kinds import (
     TRACKER,
     is_weights,
     likely_step,
