@@ -1,7 +1,6 @@
 """What a name says of a file or a folder, whichever framework wrote it."""
 
 import re
-from collections.abc import Collection
 
 INDEX = r".*\.index\.json"
 TRACKER = r"latest(_checkpointed_iteration\.txt|_train_state\.pt|_universal)?|last_checkpoint"
@@ -69,15 +68,14 @@ def is_weights(path: str) -> bool:
     return re.fullmatch(WEIGHTS, path.rpartition("/")[2]) is not None
 
 
-def is_one_ranks_file(path: str, neighbours: Collection[str]) -> bool:
-    """Whether a file of a known format holds only one rank's share of a model.
+def is_always_a_rank(path: str) -> bool:
+    return _ALWAYS_A_RANK.search(path) is not None
 
-    `neighbours` are the names beside the part of the path that has the rank's number.
-    """
-    if _ALWAYS_A_RANK.search(path):
-        return True
-    if (match := _MAYBE_A_RANK.search(path)) is None:
-        return False
-    own = match["numbered"]
-    has_others = any(name != own and series_of(name) == series_of(own) for name in neighbours)
-    return has_others or re.search(r"(rank_|dist|consolidated\.)[0_]*[1-9]", own) is not None
+
+def maybe_a_rank(path: str) -> str | None:
+    """Return the name in a path that has a rank's number, where one rank may also hold all."""
+    return match["numbered"] if (match := _MAYBE_A_RANK.search(path)) else None
+
+
+def is_first_rank(name: str) -> bool:
+    return re.search(r"(rank_|dist|consolidated\.)[0_]*[1-9]", name) is None

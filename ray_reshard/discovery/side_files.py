@@ -235,8 +235,8 @@ def _with_files(
             skipped[prefix + path] = f"it is {fault}"
     if not (files or skipped):
         return checkpoint
-    # A reader may have taken this folder's files already.
-    urls = {source.url for source in checkpoint.sources}
+    # This folder's files may have been taken already.
+    urls = {checkpoint.sources[n].url for content in held.values() for n in content.pieces.source}
     files = {path: file for path, file in files.items() if file.url not in urls}
     unused = superseded(checkpoint, files)
     if unused:

@@ -6,14 +6,17 @@ from dataclasses import replace
 
 from ray_reshard.containers.merge import adopt
 from ray_reshard.core.checkpoint import Checkpoint
+from ray_reshard.core.documents import MAX_YAML_BYTES, parse_yaml
 from ray_reshard.core.errors import (
     DamagedCheckpointError,
     IncompleteCheckpointError,
+    LayoutError,
     UnsupportedError,
     some_names,
 )
 from ray_reshard.frameworks.registry import file_reader
 from ray_reshard.sharding.rules import RuleLayout
+from ray_reshard.sharding.spec import LayoutSpec
 from ray_reshard.storage.folder import Folder
 from ray_reshard.storage.store import StoredFile
 
@@ -57,3 +60,8 @@ def _files_by_rank(folder: Folder, layout: RuleLayout) -> list[StoredFile]:
             "Fetch what is missing, or correct the mesh."
         )
     return [by_rank[rank][0] for rank in range(count)]
+
+
+def read_rule_layout(file: StoredFile) -> RuleLayout:
+    spec = parse_yaml(file.read_all(MAX_YAML_BYTES), LayoutSpec, file.url, LayoutError)
+    return RuleLayout(spec, file.url)

@@ -5,22 +5,29 @@ import re
 from dataclasses import replace
 from functools import partial
 
+from ray_reshard.containers.merge import joining
 from ray_reshard.containers.options import ReadOptions
-from ray_reshard.core.checkpoint import CONFIG, Checkpoint
+from ray_reshard.core.checkpoint import CONFIG, Checkpoint, Comparison
 from ray_reshard.core.coverage import prove_complete
-from ray_reshard.core.documents import MAX_YAML_BYTES, parse_yaml
 from ray_reshard.core.errors import (
     IncompleteCheckpointError,
-    LayoutError,
     UnsupportedError,
     UsageError,
     some_names,
 )
 from ray_reshard.core.tokenizer import GENERATION_CONFIG, is_tokenizer_file, with_end_token
 from ray_reshard.discovery import steps
-from ray_reshard.discovery.file_kinds import DESCRIPTION, is_one_ranks_file, is_weights
+from ray_reshard.discovery.file_kinds import (
+    DESCRIPTION,
+    is_always_a_rank,
+    is_first_rank,
+    is_weights,
+    maybe_a_rank,
+    series_of,
+)
 from ray_reshard.discovery.side_files import naming_the_rest, with_side_files
-from ray_reshard.frameworks.bare import read_bare
+from ray_reshard.frameworks.bare import read_bare, read_rule_layout
+from ray_reshard.frameworks.framework import FileReader
 from ray_reshard.frameworks.hugging_face import WHOLE_FILES
 from ray_reshard.frameworks.hugging_face.reading import read_index
 from ray_reshard.frameworks.megatron import BACKEND_FILE
@@ -36,7 +43,6 @@ from ray_reshard.frameworks.registry import (
 )
 from ray_reshard.sharding.arrangement import Layout
 from ray_reshard.sharding.rules import RuleLayout
-from ray_reshard.sharding.spec import LayoutSpec
 from ray_reshard.storage.folder import Folder
 from ray_reshard.storage.state import FOLDER, State, unfinished, unfinished_run
 from ray_reshard.storage.store import Store, StoredFile
@@ -65,11 +71,6 @@ def read_layout(file: StoredFile) -> Layout:
         if file.name.lower().endswith(reader.suffixes) and (layout := reader.read(file)):
             return layout
     return read_rule_layout(file)
-
-
-def read_rule_layout(file: StoredFile) -> RuleLayout:
-    spec = parse_yaml(file.read_all(MAX_YAML_BYTES), LayoutSpec, file.url, LayoutError)
-    return RuleLayout(spec, file.url)
 
 
 def read_checkpoint(store: Store, url: str, options: ReadOptions) -> Read:
@@ -235,16 +236,7 @@ def _read_file(file: StoredFile, folder: Folder, options: ReadOptions) -> Checkp
             f"{file.url} has no suffix of a known checkpoint format. "
             "Name the checkpoint's folder, or a file such as model.safetensors."
         )
-    is_in_rank_folder = re.search(r"rank_[\d_]+$", folder.url)
-    neighbours = folder.above(folder.url)[0].folders if is_in_rank_folder else folder.files
-    if options.whole_model and is_one_ranks_file(file.url, neighbours):
-        around = folder.url.rpartition("/")[0] if is_in_rank_folder else folder.url
-        raise UnsupportedError(
-            f"{file.url} is one rank's file, and may hold only parts of the tensors. Name the "
-            f"folder with all the ranks, {around}. If you do want this file's tensors as they "
-            "are, give it another name."
-        )
-    checkpoint = reader.read(file)
+    checkpoint = _as_whole_model(file, folder, reader) if options.whole_model else reader.read(file)
     if re.search(r"(rank[-_]?|_dist|^shard-|^consolidated\.0*(?=[1-9]))\d+", file.name):
         log.warning("Unchecked: %s is named like one rank's file, and is taken as whole.", file.url)
     return checkpoint
@@ -262,3 +254,32 @@ def _no_checkpoint(folder: Folder) -> IncompleteCheckpointError:
         "its save has finished, name the folder or the file with the weights, or describe files "
         "of ranks with --source-layout."
     )
+
+
+def _as_whole_model(file: StoredFile, folder: Folder, reader: FileReader) -> Checkpoint:
+    """Refuse one rank's file of a known format, unless another rank proves to hold the same."""
+    numbered = maybe_a_rank(file.url)
+    around = folder.above(folder.url)[0] if numbered and numbered != file.name else folder
+    problem = (
+        f"{file.url} is one rank's share, and its tensors may be parts. Name its folder, "
+        f"{around.url}. If you do want this file's tensors as they are, give it another name."
+    )
+    if is_always_a_rank(file.url):
+        raise UnsupportedError(problem)
+    checkpoint = reader.read(file)
+    if numbered is None:
+        return checkpoint
+    alike = (name for name in (*around.files, *around.folders) if name != numbered)
+    other = next((name for name in alike if series_of(name) == series_of(numbered)), None)
+    if other is None and is_first_rank(numbered):
+        return checkpoint
+    twin = other and folder.store.stat(other.join(file.url.rsplit(numbered, 1)))
+    copies = joining(checkpoint, reader.read(twin)).tensors if twin else {}
+    for name, tensor in checkpoint.tensors.items():
+        if (copy := copies.get(name)) is None or (copy.shape, copy.dtype) != (
+            tensor.shape,
+            tensor.dtype,
+        ):
+            raise UnsupportedError(problem)
+        checkpoint.comparisons.append(Comparison(tensor, copy, problem))
+    return checkpoint

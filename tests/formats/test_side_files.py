@@ -160,7 +160,7 @@ def test_a_template_alone_is_laid_over_the_bases_tokenizer(tmp_path, src):
 def test_one_ranks_file_is_not_taken_for_the_model(tmp_path, src, options):
     ray_reshard.convert(src, tmp_path / "ranks", **options)
     file = min((tmp_path / "ranks").glob("*rank*"))
-    with pytest.raises(ray_reshard.ReshardError, match="is one rank's file"):
+    with pytest.raises(ray_reshard.ReshardError, match="is one rank's share"):
         ray_reshard.convert(file, tmp_path / "out")
     assert ray_reshard.inspect(file).tensors
 
@@ -168,16 +168,16 @@ def test_one_ranks_file_is_not_taken_for_the_model(tmp_path, src, options):
 @pytest.mark.parametrize(
     "name", ["mp_rank_0{}_model_states.pt", "mp_rank_0{}/model.pt", "consolidated.0{}.pth"]
 )
-def test_the_file_of_rank_0_is_the_model_only_if_it_is_alone(tmp_path, src, name):
-    ray_reshard.convert(src, tmp_path / "pt", to="torch")
+def test_the_file_of_rank_0_is_the_model_only_if_no_other_rank_differs(tmp_path, src, name):
+    ray_reshard.convert(src, tmp_path / "ranks", to="torch", tp=2)
     files = [tmp_path / "run" / name.format(rank) for rank in range(2)]
-    for file in files:
+    for file, saved in zip(files, sorted((tmp_path / "ranks").glob("rank*")), strict=True):
         file.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(tmp_path / "pt/pytorch_model.bin", file)
+        shutil.copy(saved, file)
         if file == files[0]:
             assert ray_reshard.load(file)
     for file in files:
-        with pytest.raises(ray_reshard.ReshardError, match="is one rank's file"):
+        with pytest.raises(ray_reshard.ReshardError, match="is one rank's share"):
             ray_reshard.load(file)
 
 
@@ -188,9 +188,7 @@ def test_they_pass_through_every_format_and_gain_nothing(tmp_path, src, to):
     assert carried.items() <= converted(src, tmp_path / "mid", **in_format(to)).items()
     back = visible(converted(tmp_path / "mid", tmp_path / "back", to="hf"))
     others = back.keys() - {"config.json", "model.safetensors"}
-    assert others == (set() if to == "orbax" else {"additional_chat_templates/a.jinja"}) | {
-        "README.md"
-    }
+    assert others == carried.keys()
 
 
 def test_the_step_that_a_tracker_names_gives_its_files_too(tmp_path, src):

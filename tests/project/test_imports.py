@@ -16,7 +16,7 @@ MAY_IMPORT = {
     "storage": {"core"},
     "containers": {"core", "sharding", "storage"},
     "discovery": {"core", "storage", "containers"},
-    "mapping": {"core", "ops", "modeling"},
+    "mapping": {"core", "sharding", "ops", "modeling"},
     "planner": {"core"},
     "runtime": {"core", "sharding", "compute", "planner", "storage"},
     "report": {"core", "sharding", "planner", "modeling"},

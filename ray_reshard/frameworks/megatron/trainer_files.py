@@ -3,10 +3,12 @@
 import re
 from dataclasses import replace
 
+from ray_reshard.containers.options import ReadOptions
 from ray_reshard.containers.torch.expecting import expecting
 from ray_reshard.containers.torch.resaving import number_in, resaved, scalar
 from ray_reshard.containers.torch.saved import Saved
 from ray_reshard.core.checkpoint import Checkpoint
+from ray_reshard.discovery.side_files import with_side_files
 from ray_reshard.frameworks.megatron import TRAINER_FILES
 from ray_reshard.storage.folder import Folder
 from ray_reshard.storage.store import StoredFile
@@ -17,6 +19,7 @@ _TOKENIZER = "tokenizer"
 
 def with_trainer_files(checkpoint: Checkpoint, folder: Folder) -> Checkpoint:
     files = dict(folder.files)
+    checkpoint = with_side_files(checkpoint, folder, ReadOptions())
     if _TOKENIZER in folder.folders:
         tokenizer = folder.subfolder(_TOKENIZER)
         files |= {f"{_TOKENIZER}/{name}": file for name, file in tokenizer.files.items()}

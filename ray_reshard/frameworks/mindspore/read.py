@@ -19,6 +19,7 @@ from ray_reshard.core.errors import (
 )
 from ray_reshard.core.placement import Placement
 from ray_reshard.core.tensor import Tensor
+from ray_reshard.frameworks.bare import read_rule_layout
 from ray_reshard.frameworks.mindspore import gathered
 from ray_reshard.frameworks.mindspore.cuts import placement_of
 from ray_reshard.frameworks.mindspore.files import rank_files, rank_folders, strategy_files
@@ -28,7 +29,6 @@ from ray_reshard.frameworks.stages import add_copies, check_named_strategy, note
 from ray_reshard.sharding.grid import mesh_on
 from ray_reshard.sharding.join import join
 from ray_reshard.sharding.rules import RuleLayout
-from ray_reshard.stages.finding import read_rule_layout
 from ray_reshard.storage.folder import Folder
 from ray_reshard.storage.store import StoredFile
 
