@@ -106,9 +106,8 @@ def test_verify_needs_a_receipt(small):
 @pytest.mark.parametrize("dtype", [None, "bf16"])
 def test_check_replicas_names_the_tensor_and_the_files(tmp_path, out, dtype):
     source = tmp_path / "ranks"
-    layout = layout_file(
-        tmp_path, {"dp": 2, "tp": 2}, {"match": "cut", "shard": ["tp", None]}, {"match": "*"}
-    )
+    unchecked = {"match": "cut", "shard": ["tp", None], "may_differ": True}
+    layout = layout_file(tmp_path, {"dp": 2, "tp": 2}, unchecked, {"match": "*"})
     for rank in range(4):
         save_file(source / f"rank_{rank}.safetensors", {"cut": ONES * (rank % 2), "whole": ONES})
     options = {"source_layout": layout, "dtype": dtype}
