@@ -14,7 +14,7 @@ from ray_reshard.api.nodes import (
     refuse_overlap_on_nodes,
     to_be_replaced,
 )
-from ray_reshard.api.overlap import files_read, refuse_overlap, without_side_files_in
+from ray_reshard.api.overlap import files_read, privacy_of, refuse_overlap, without_side_files_in
 from ray_reshard.api.running import predicting_first, resources_for, urls_read
 from ray_reshard.api.target import Contents, Way
 from ray_reshard.core.saved_run import NO_STATE, OptimizerState
@@ -115,6 +115,8 @@ class _Converting:
                 contents.refuse_training_run()
             conversion, work = self._plan_for(contents, predict)
             work = self._dealt_out(conversion, work)
+            store = self._target.store.keeping(privacy_of(work.checkpoint, self._roots))
+            self._target = replace(self._target, store=store)
             contents = replace(contents, target=self._target)
         # A finished target needs no claim, and so no right to write.
         is_tidy = len(contents.state.names) == 2

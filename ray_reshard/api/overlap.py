@@ -2,8 +2,11 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import reduce
+from operator import or_
 
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.errors import TargetError
@@ -11,7 +14,7 @@ from ray_reshard.core.sources import MemorySource
 from ray_reshard.discovery.file_kinds import DESCRIPTION
 from ray_reshard.pipeline import Conversion
 from ray_reshard.storage import places
-from ray_reshard.storage.store import StoredFile
+from ray_reshard.storage.store import Privacy, Store, StoredFile, stored_files
 
 _METADATA = re.compile(rf"{DESCRIPTION}|metadata\.json|.*strateg.*")
 
@@ -50,3 +53,15 @@ def _metadata_beside(files: list[str]) -> Iterator[str]:
     from_root = filter(os.path.isabs, files)
     for folder in {os.path.dirname(file) for file in from_root}:
         yield from (f"{folder}/{name}" for name in filter(_METADATA.fullmatch, os.listdir(folder)))
+
+
+def privacy_of(checkpoint: Checkpoint, roots: Sequence[str]) -> Privacy:
+    """Return who may not read all of a source: its files, and its folders from `roots` down."""
+    urls: defaultdict[Store, set[str]] = defaultdict(set)
+    inside = tuple(f"{root}/" for root in roots)
+    for file in stored_files(checkpoint.sources):
+        seen, url = urls[file.store], file.url
+        seen.add(url)
+        while url.startswith(inside) and (url := url.rpartition("/")[0]) not in seen:
+            seen.add(url)
+    return reduce(or_, (store.privacy([*some]) for store, some in urls.items()), Privacy())

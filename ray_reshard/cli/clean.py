@@ -7,7 +7,7 @@ from ray_reshard.cli.importing import importing
 from ray_reshard.cli.output import echo, echo_json
 
 
-@click.command(epilog="Example:  ray-reshard clean s3://models/final")
+@click.command(cls=options.Command, epilog="Example:  ray-reshard clean s3://models/final")
 @options.location("dst")
 @options.declared("ray", "retry_for")
 @options.as_json

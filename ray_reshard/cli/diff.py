@@ -10,7 +10,10 @@ from ray_reshard.cli.output import echo, echo_json
 from ray_reshard.core.sizes import counted, format_size
 
 
-@click.command(epilog="\b\nExample:\n  ray-reshard diff llama-70b s3://serve/tp8 --atol 1e-3")
+@click.command(
+    cls=options.Command,
+    epilog="\b\nExample:\n  ray-reshard diff llama-70b s3://serve/tp8 --atol 1e-3",
+)
 @options.location("a")
 @options.location("b")
 @click.option("--atol", type=float, help="Allow |a - b| <= atol + rtol * |b|, and other dtypes.")

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from ray_reshard.api.inspect import Inspection
 
 
-@click.command(epilog="\b\nExample:\n  ray-reshard inspect s3://runs/step_900")
+@click.command(cls=options.Command, epilog="\b\nExample:\n  ray-reshard inspect s3://runs/step_900")
 @options.location("src")
 @options.declared("Source", "ray", "retry_for")
 @click.option("--all", "unfolded", is_flag=True, help="List every layer and expert.")

@@ -28,7 +28,7 @@ def _lengths(text: str) -> list[int]:
         raise ValueError(f"{text!r} is no shape. Write it like 8,2048,4096.") from None
 
 
-@click.command(epilog=_EXAMPLES)
+@click.command(cls=options.Command, epilog=_EXAMPLES)
 @options.location("src")
 @click.option("--devices", type=int, required=True, metavar="N", help="How many ranks there are.")
 @options.declared("Source", "dtype", "dequantize", "include", "exclude", "ray", "retry_for")

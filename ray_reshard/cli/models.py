@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from ray_reshard.api.models import FamilyInfo
 
 
-@click.command()
+@click.command(cls=options.Command)
 @options.as_json
 def command(as_json: bool) -> None:
     """List the families of models, and the frameworks that each works with."""

@@ -1,6 +1,6 @@
 """The command line's options, made from their one declaration."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any, get_args
 
@@ -13,7 +13,21 @@ Function = Callable[..., Any]
 Decorator = Callable[[Function], Function]
 
 
-class Grouped(click.Command):
+class Command(click.Command):
+    """A command that refuses a second value for an option, where click would keep the last."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for option, count in Counter(given).items():
+            if count > 1 and isinstance(option, click.Option) and not ctx.resilient_parsing:
+                is_switch = option.is_flag and not option.secondary_opts
+                if not (option.multiple or is_switch):
+                    flags = " or ".join([*option.opts, *option.secondary_opts])
+                    ctx.fail(f"{flags} is given {count} times, and takes one value. Give it once.")
+        return super().parse_args(ctx, args)
+
+
+class Grouped(Command):
     """A command whose help lists the options by purpose."""
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

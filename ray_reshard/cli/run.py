@@ -37,7 +37,7 @@ def _seconds(ctx: click.Context, param: click.Parameter, text: str | None) -> fl
     raise click.BadParameter(f"{text!r} is no interval. Write it like 30s, 5m or 1h.")
 
 
-@click.command(epilog=_EXAMPLES)
+@click.command(cls=options.Command, epilog=_EXAMPLES)
 @options.location("job")
 @click.option(
     "--watch",

@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 _MOST_LINES = 50
 
 
-@click.command(epilog="Example:  ray-reshard verify s3://models/final --ray auto")
+@click.command(
+    cls=options.Command, epilog="Example:  ray-reshard verify s3://models/final --ray auto"
+)
 @options.location("dst")
 @options.declared("Running")
 @options.as_json

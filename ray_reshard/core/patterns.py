@@ -4,13 +4,22 @@
 `[kv]` one of those.
 """
 
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fnmatch import translate
 from functools import lru_cache
 from itertools import count
+from time import thread_time
+from typing import TYPE_CHECKING
+
+from ray_reshard.core.errors import UnsupportedError
+
+if TYPE_CHECKING:
+    import regex
 
 NUMBER = "{n}"
+_MOST_SPELT_OUT = 1_000_000
 _CAPTURE = re.compile(r"(\*|\{[A-Za-z]\w*\})")
 
 Captures = Mapping[str, str]
@@ -69,3 +78,47 @@ class FirstMatch:
 
     def matches(self, place: int, name: str) -> bool:
         return re.match(self._regexes[place], name) is not None
+
+
+class _MatchingTime:
+    """The seconds left for a checkpoint's regular expressions. Each name tried adds a little."""
+
+    most, each = 2.0, 1e-4
+    left = most
+
+
+def matches_untrusted(expression: str, name: str) -> bool:
+    """Return whether a regular expression from a checkpoint matches the start of a name.
+
+    It raises a ValueError if it is none, and refuses one that would backtrack for ever.
+    """
+    compiled, time, began = _compiled(expression), _MatchingTime, thread_time()
+    try:
+        found = compiled.match(name, timeout=time.most)
+        time.left = min(time.most, time.left + time.each - (thread_time() - began))
+        if time.left > 0:
+            return found is not None
+    except (TimeoutError, MemoryError):
+        pass
+    time.left = time.most
+    raise _too_slow(expression)
+
+
+@lru_cache(maxsize=1 << 16)
+def _compiled(expression: str) -> "regex.Pattern[str]":
+    import regex  # Unlike `re`, it can give up.
+
+    counts = re.findall(r"\{(\d{1,30})", expression)  # It spells counted repeats out.
+    if len(expression) * math.prod(max(1, int(n)) for n in counts) > _MOST_SPELT_OUT:
+        raise _too_slow(expression)
+    try:
+        return regex.compile(expression)
+    except (regex.error, RecursionError) as error:
+        raise ValueError(str(error)) from None
+
+
+def _too_slow(expression: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"The pattern {expression[:200]!r} in the config of a source or an adapter takes too long "
+        "to match. Write it without repeats inside repeats, or list the modules by name."
+    )

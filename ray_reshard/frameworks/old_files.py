@@ -25,7 +25,7 @@ from ray_reshard.storage.state import Receipt
 _DEPTH = 5
 _MARKERS = re.compile("|".join([DESCRIPTION, *(writer.markers for writer in WRITERS.values())]))
 _LOADED = re.compile(f"{LOADED_FILES}|{DESCRIPTION}|{notes.NAME}")
-_MODEL_MARKERS = "|".join(w.markers for w in WRITERS.values() if not w.takes_adapter)
+_MODEL_MARKERS = "|".join([INDEX, *(w.markers for w in WRITERS.values() if not w.takes_adapter)])
 # transformers applies the first to the model beside it, and vLLM prefers the second to that model.
 _OVERRIDES = re.compile(r"adapter_config\.json|consolidated.*\.safetensors")
 

@@ -61,6 +61,8 @@ def _is_allowed(node: ast.AST) -> bool:
 
 def check(*many: Choices | None) -> None:
     for choices in many:
+        if choices == []:
+            raise ValueError("a list of formulas is empty")
         for formula in choices if isinstance(choices, list) else [choices]:
             if isinstance(formula, str):
                 parse(formula)

@@ -90,7 +90,7 @@ class Stack(Strict, frozen=True):
     tensors: dict[str, Entry | None] = {}
 
     def __post_init__(self) -> None:
-        check(self.count, self.extra, self.when, *self.sizes.values())
+        check(self.count, self.extra, self.when, *self.either, *self.sizes.values())
 
 
 class Tied(Strict, frozen=True):

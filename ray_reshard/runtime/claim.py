@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from ray_reshard.runtime.target import Target
 from ray_reshard.storage.holder import Claim, ClaimedError
+from ray_reshard.storage.local import LocalStore
 from ray_reshard.storage.lock import FileLock
 from ray_reshard.storage.patience import hurry_if_interrupted
 from ray_reshard.storage.state import FOLDER
@@ -42,8 +43,8 @@ def claiming(target: Target) -> Iterator[Claim]:
 
 
 def _acquire(target: Target) -> Claim:
-    if not target.store.remote:
-        return FileLock(target.url, target.url_of(CLAIM))
+    if isinstance(target.store, LocalStore):
+        return FileLock(target.store, target.url, target.url_of(CLAIM))
     if on_nodes := getattr(target.store, "claim", None):
         claim: Claim = on_nodes(target.url, target.url_of(CLAIM))
         return claim

@@ -26,7 +26,7 @@ from ray_reshard.runtime.resources import Resources
 from ray_reshard.runtime.verify import differing_rows
 from ray_reshard.storage.objects import RefusedError
 from ray_reshard.storage.state import CHECKSUMS, FOLDER
-from ray_reshard.storage.store import Store, StoredFile
+from ray_reshard.storage.store import Store, StoredFile, stored_files
 
 log = logging.getLogger(__name__)
 
@@ -92,13 +92,7 @@ def check_receipts(
 
 def _files_behind(tensors: Iterable[Tensor], sources: Sequence[Source]) -> list[StoredFile]:
     numbers = with_inputs(sources_of(tensors), sources)
-    return _stored(sources[number] for number in numbers if number != ZEROS)
-
-
-def _stored(sources: Iterable[Source]) -> list[StoredFile]:
-    """A source that decodes a part of a file has that file."""
-    files = (getattr(source, "file", source) for source in sources)
-    return list({file.url: file for file in files if isinstance(file, StoredFile)}.values())
+    return stored_files(sources[number] for number in numbers if number != ZEROS)
 
 
 def _folders(root: str, files: list[StoredFile]) -> Iterator[tuple[str, StoredFile]]:
@@ -131,7 +125,7 @@ def _read_all(stores: dict[str, Store]) -> list[Recorded]:
 def _like(used: list[StoredFile], recorded: Recorded, checkpoint: Checkpoint) -> list[StoredFile]:
     """Return the used files and the others of their series, as of ranks that are not needed."""
     series = {re.sub(r"\d+", "", file.url) for file in used}
-    listed = (file for file in _stored(checkpoint.sources) if file.url in recorded.rows)
+    listed = (file for file in stored_files(checkpoint.sources) if file.url in recorded.rows)
     return [file for file in listed if re.sub(r"\d+", "", file.url) in series]
 
 

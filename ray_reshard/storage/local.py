@@ -3,13 +3,14 @@
 import errno
 import os
 import stat
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ray_reshard.core.errors import StorageError
 from ray_reshard.core.sizes import format_size
-from ray_reshard.storage.store import Listing, Store, StoredFile
+from ray_reshard.storage.store import Listing, Privacy, Store, StoredFile
 
 _THIS_PROCESS = os.urandom(8)
 
@@ -63,6 +64,40 @@ class LocalStore(Store):
     remote = False
     driver: bytes = field(default=_THIS_PROCESS, compare=False, repr=False)
     """Tells a worker that the paths are another process's."""
+    kept: Privacy = field(default=Privacy(), compare=False)
+
+    def privacy(self, urls: Sequence[str]) -> Privacy:
+        umask, groups = 0, set()
+        for url in urls:
+            with suppress(OSError):  # Reading it will fail, and say why.
+                status = os.stat(url)
+                mode = status.st_mode >> (0 if stat.S_ISDIR(status.st_mode) else 2)
+                umask |= (0 if mode & 0o010 else 0o070) | (0 if mode & 0o001 else 0o007)
+                if not mode & 0o001:
+                    groups.add(status.st_gid)
+        return Privacy(umask, frozenset(groups))
+
+    def keeping(self, privacy: Privacy) -> "LocalStore":
+        return replace(self, kept=privacy)
+
+    def umask_in(self, folder: str) -> int:
+        """A new file may belong to another group than the source, which then gets no access."""
+        if not self.kept.groups:
+            return self.kept.umask
+        status = os.stat(folder)
+        inherits = status.st_mode & stat.S_ISGID or sys.platform == "darwin"
+        group = status.st_gid if inherits else os.getegid()
+        return self.kept.umask | (0 if self.kept.groups == {group} else 0o070)
+
+    def create(self, path: str, flags: int) -> int:
+        """Open a new file, which is as private as it will stay from its first moment."""
+        self.make_folder(folder := os.path.dirname(path))
+        return os.open(path, flags, 0o666 & ~self.umask_in(folder))
+
+    def make_folder(self, path: str) -> None:
+        if not os.path.isdir(path):
+            self.make_folder(above := os.path.dirname(path))
+            os.makedirs(path, 0o777 & ~self.umask_in(above), exist_ok=True)
 
     def resolve(self, url: str) -> str:
         return os.path.abspath(os.path.expanduser(url.removeprefix("file://")))
@@ -121,8 +156,7 @@ class LocalStore(Store):
 
     def put(self, url: str, data: bytes) -> None:
         with reporting("write", url):
-            os.makedirs(os.path.dirname(url), exist_ok=True)
-            with open(f"{url}.partial", "wb") as file:
+            with open(f"{url}.partial", "wb", opener=self.create) as file:
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
@@ -165,10 +199,8 @@ class LocalStore(Store):
             )
 
     def begin(self, url: str, size: int, staging_url: str) -> "_StagedFile":
-        with reporting("write", staging_url):
-            os.makedirs(os.path.dirname(staging_url), exist_ok=True)
-            with open(staging_url, "wb") as file:
-                file.truncate(size)
+        with reporting("write", staging_url), open(staging_url, "wb", opener=self.create) as file:
+            file.truncate(size)
         return self.resume(url, staging_url)
 
     def resume(self, url: str, handle: str) -> "_StagedFile":
@@ -212,7 +244,12 @@ class _StagedFile:
 
     def complete(self, receipts: Sequence[str]) -> None:
         with reporting("write", self.url):
-            os.makedirs(os.path.dirname(self.url), exist_ok=True)
+            self.store.make_folder(os.path.dirname(self.url))
+            # The source may have been closed since an earlier run staged the file.
+            umask = self.store.umask_in(os.path.dirname(self.handle))
+            if umask and (mode := stat.S_IMODE(os.stat(self.handle).st_mode)) & umask:
+                with suppress(OSError):  # Some mounts give all files one mode.
+                    os.chmod(self.handle, mode & ~umask)
             os.replace(self.handle, self.url)
 
     def abort(self) -> None:

@@ -11,7 +11,7 @@ import msgspec
 
 from ray_reshard.core.errors import TargetError
 from ray_reshard.storage.holder import Holder, held_by
-from ray_reshard.storage.local import reporting
+from ray_reshard.storage.local import LocalStore, reporting
 
 log = logging.getLogger(__name__)
 
@@ -24,8 +24,8 @@ class FileLock:
 
     lost = False
 
-    def __init__(self, target: str, path: str) -> None:
-        self._target, self._path = target, Path(path)
+    def __init__(self, store: LocalStore, target: str, path: str) -> None:
+        self._store, self._target, self._path = store, target, Path(path)
         folder, *above = self._path.parents
         if folder.is_symlink():  # What it leads to would be swept.
             raise TargetError(f"{folder} is a symbolic link, and must be a folder. Remove it.")
@@ -40,8 +40,10 @@ class FileLock:
 
     def _acquire(self) -> bool:
         try:
-            os.makedirs(self._path.parent, exist_ok=True)
-            self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+            # The folders around the target are not ours to make private.
+            os.makedirs(os.path.dirname(self._target), exist_ok=True)
+            flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
+            self._descriptor = self._store.create(str(self._path), flags)
         except FileNotFoundError:
             return False
         try:

@@ -13,7 +13,7 @@ from ray_reshard.core.sizes import MIB
 from ray_reshard.core.sources import Reader, Rows
 from ray_reshard.storage.local import LocalStore
 from ray_reshard.storage.lock import FileLock
-from ray_reshard.storage.store import StoredFile
+from ray_reshard.storage.store import Privacy, StoredFile
 
 _BLOCK = 4 * MIB
 
@@ -65,6 +65,9 @@ class Disk:
     def _copy(self, file: StoredFile) -> Copy:
         return Copy(file.size, file.version, repr(self._store.stamp(file)))
 
+    def privacy(self, paths: Sequence[str]) -> Privacy:
+        return self._store.privacy(list(filter(self._is_served, paths)))
+
     def dangling(self, path: str) -> list[str]:
         return self._store.dangling(path) if self._is_served(path) else []
 
@@ -100,8 +103,8 @@ class Disk:
             self._digests[path, copy] = digest.hexdigest()
         return self._digests[path, copy]
 
-    def put(self, path: str, data: bytes) -> None:
-        self._store.put(self._served(path), data)
+    def put(self, path: str, data: bytes, kept: Privacy) -> None:
+        self._store.keeping(kept).put(self._served(path), data)
 
     def delete(self, path: str) -> None:
         self._store.delete(self._served(path, follows=False))
@@ -119,8 +122,10 @@ class Disk:
         has_staged = staging is not None and os.path.isdir(staging)
         self._store.require_room(self._served(path), nbytes, staging if has_staged else None)
 
-    def begin(self, path: str, size: int, staged: str) -> None:
-        self._store.begin(self._served(path, follows=False), size, self._served(staged))
+    def begin(self, path: str, size: int, staged: str, kept: Privacy) -> None:
+        self._store.keeping(kept).begin(
+            self._served(path, follows=False), size, self._served(staged)
+        )
 
     def write(self, path: str, staged: str, offset: int, data: bytes | memoryview) -> None:
         with closing(self._store.resume(path, self._served(staged)).open()) as writer:
@@ -129,11 +134,12 @@ class Disk:
     def sync(self, path: str, staged: str) -> None:
         self._store.resume(path, self._served(staged)).sync()
 
-    def complete(self, path: str, staged: str) -> None:
-        self._store.resume(self._served(path, follows=False), self._served(staged)).complete(())
+    def complete(self, path: str, staged: str, kept: Privacy) -> None:
+        store = self._store.keeping(kept)
+        store.resume(self._served(path, follows=False), self._served(staged)).complete(())
 
-    def lock(self, target: str, path: str) -> None:
-        self._locks[path] = FileLock(target, self._served(path))
+    def lock(self, target: str, path: str, kept: Privacy) -> None:
+        self._locks[path] = FileLock(self._store.keeping(kept), target, self._served(path))
 
     def holds(self, path: str) -> bool:
         return path in self._locks and self._locks[path].renew()

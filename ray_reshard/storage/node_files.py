@@ -10,7 +10,7 @@ from ray_reshard.core.sizes import MIB
 from ray_reshard.core.sources import Reader, Rows
 from ray_reshard.storage.node_disk import Copy, Disk
 from ray_reshard.storage.node_link import Link, LostNodeError, Node, ask, path_of
-from ray_reshard.storage.store import StoredFile
+from ray_reshard.storage.store import Privacy, StoredFile
 
 # No more than this of one request is ever in Ray's object store.
 _MESSAGE = 8 * MIB
@@ -70,6 +70,7 @@ class StagedOnNodes:
     homes: tuple[Node, ...]
     url: str
     handle: str
+    kept: Privacy
 
     @property
     def nodes(self) -> tuple[str, ...]:
@@ -98,7 +99,7 @@ class StagedOnNodes:
         self._each("sync")
 
     def complete(self, receipts: Sequence[str]) -> None:
-        self._each("complete")
+        self._each("complete", self.kept)
 
     def abort(self) -> None:
         ask(self.link, self.homes, "delete", path_of(self.handle))
@@ -109,10 +110,12 @@ class NodesClaim:
 
     lost = False
 
-    def __init__(self, link: Link, nodes: Sequence[Node], target: str, url: str) -> None:
+    def __init__(
+        self, link: Link, nodes: Sequence[Node], target: str, url: str, kept: Privacy
+    ) -> None:
         self._link, self._nodes, self._path = link, nodes, path_of(url)
         try:
-            ask(link, nodes, "lock", path_of(target), self._path)
+            ask(link, nodes, "lock", path_of(target), self._path, kept)
         except ReshardError:
             self.release()
             raise

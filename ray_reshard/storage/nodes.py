@@ -3,7 +3,8 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import Any
 
 from ray_reshard.core.errors import DamagedCheckpointError, UsageError
@@ -13,7 +14,7 @@ from ray_reshard.storage.node_disk import Copy
 from ray_reshard.storage.node_files import NodeFile, NodesClaim, StagedOnNodes, open_file
 from ray_reshard.storage.node_link import Link, Node, answers, ask, path_of
 from ray_reshard.storage.state import FOLDER
-from ray_reshard.storage.store import Listing, Store, StoredFile
+from ray_reshard.storage.store import Listing, Privacy, Store, StoredFile
 
 _Copies = list[tuple[Node, Copy]]
 # Each node of a run writes its own, and no conversion reads or carries them.
@@ -38,6 +39,7 @@ class NodesStore(Store):
     link: Link = field(compare=False)
     compares: bool = True
     homes: Homes | None = field(default=None, compare=False)
+    kept: Privacy = field(default=Privacy(), compare=False)
 
     @staticmethod
     def of_this_command(url: str) -> "NodesStore":
@@ -95,6 +97,13 @@ class NodesStore(Store):
         assert isinstance(file, NodeFile)
         return file.copies[0][1].stamp if len(file.copies) == 1 else None
 
+    def privacy(self, urls: Sequence[str]) -> Privacy:
+        found: list[Privacy] = ask(self.link, self.link.nodes, "privacy", list(map(path_of, urls)))
+        return reduce(Privacy.__or__, found)
+
+    def keeping(self, privacy: Privacy) -> "NodesStore":
+        return replace(self, kept=privacy)
+
     def dangling(self, url: str) -> list[str]:
         return sorted({name for names in self._ask("dangling", url) for name in names})
 
@@ -111,7 +120,7 @@ class NodesStore(Store):
         return len(file.copies) >= copies
 
     def put(self, url: str, data: bytes) -> None:
-        ask(self.link, self._taking_part(url), "put", path_of(url), data)
+        ask(self.link, self._taking_part(url), "put", path_of(url), data, self.kept)
 
     def delete(self, url: str) -> None:
         self._ask("delete", url)
@@ -137,15 +146,15 @@ class NodesStore(Store):
 
     def begin(self, url: str, size: int, staging_url: str) -> StagedOnNodes:
         upload = self.resume(url, staging_url)
-        ask(self.link, upload.homes, "begin", path_of(url), size, path_of(staging_url))
+        ask(self.link, upload.homes, "begin", path_of(url), size, path_of(staging_url), self.kept)
         return upload
 
     def resume(self, url: str, handle: str) -> StagedOnNodes:
         nodes = self.homes.files[url][1] if self.homes else tuple(self.link.nodes)
-        return StagedOnNodes(self.link, nodes, url, handle)
+        return StagedOnNodes(self.link, nodes, url, handle, self.kept)
 
     def claim(self, target: str, url: str) -> NodesClaim:
-        return NodesClaim(self.link, self._taking_part(url), target, url)
+        return NodesClaim(self.link, self._taking_part(url), target, url, self.kept)
 
     def _taking_part(self, url: str) -> Sequence[Node]:
         """With no plan to say so, they are the nodes that have the file's folder."""

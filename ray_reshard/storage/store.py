@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Protocol, TypeVar
 
 from ray_reshard.core import limits
 from ray_reshard.core.errors import DamagedCheckpointError
-from ray_reshard.core.sources import Reader
+from ray_reshard.core.sources import Reader, Source
 from ray_reshard.core.stopping import Pool
 
 T = TypeVar("T")
@@ -63,10 +63,28 @@ class StoredFile:
         )
 
 
+def stored_files(sources: Iterable[Source]) -> list[StoredFile]:
+    """Return the distinct files among sources. One that decodes a part of a file has that file."""
+    files = (getattr(source, "file", source) for source in sources)
+    return list({file.url: file for file in files if isinstance(file, StoredFile)}.values())
+
+
 @dataclass(frozen=True, slots=True)
 class Listing:
     files: dict[str, StoredFile]
     folders: list[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Privacy:
+    """Whom some files keep out: the bits to take from a new file's mode, as a umask does."""
+
+    umask: int = 0
+    groups: frozenset[int] = frozenset()
+    """The groups of those files that are open to their group, and not to everybody."""
+
+    def __or__(self, other: "Privacy") -> "Privacy":
+        return Privacy(self.umask | other.umask, self.groups | other.groups)
 
 
 class PartWriter(Protocol):
@@ -109,6 +127,14 @@ class Store(ABC):
     def stamp(self, file: StoredFile) -> object:
         """Return what changes when a file is replaced, if its version may stay the same."""
         return None
+
+    def privacy(self, urls: Sequence[str]) -> Privacy:
+        """Return who may not read all of these files and folders, where files have modes."""
+        return Privacy()
+
+    def keeping(self, privacy: Privacy) -> "Store":
+        """Return a store that keeps the same people out of the files and folders that it makes."""
+        return self
 
     def dangling(self, url: str) -> list[str]:
         """Return the names of a folder's links that lead nowhere, which no listing shows."""

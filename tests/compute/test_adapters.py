@@ -110,6 +110,8 @@ def test_a_base_takes_the_adapter_beside_it(bench, place):
         ({"r": None}, "would be a guess"),
         ({"lora_alpha": None}, "would be a guess"),
         ({"rank_pattern": {"(": 2}}, "no regex"),
+        ({"alpha_pattern": {r"((.*)*)*(.*)*(.*)*\3\4\5\6[#%]": 2}}, "too long"),
+        ({"rank_pattern": {"((x{9999}){9999}){9999}": 2}}, "too long"),
         ({"use_dora": True}, "use_dora"),
     ],
 )
@@ -187,3 +189,10 @@ def test_no_trained_tensor_is_left_out_of_an_adapter(bench):
     (source / "adapter_config.json").write_text('{"r": 2, "lora_alpha": 4}')
     with pytest.raises(UnsupportedError, match="trainable_tokens_delta"):
         bench.convert(source, to="peft")
+
+
+def test_a_pattern_that_makes_pythons_re_hang_is_matched(bench, tmp_path):
+    tensors, config = floats(dtype=np.float32)
+    adapter = adapter_for(tensors, tmp_path / "adapter", alpha_pattern={"(.*)*(.*)*x": 1})
+    target = bench.convert(bench.source(tensors, config), adapter=adapter)
+    assert_close(load_whole(target), with_adapter(tensors, adapter))

@@ -80,6 +80,7 @@ def test_overwrite_removes_any_format_and_keeps_the_rest(tmp_path, small, out, t
         (out / name).write_bytes(data)
     if not with_receipt:
         own |= {file.name: file.read_bytes() for file in out.glob("*config.json")}
+        own |= {file.name: file.read_bytes() for file in out.glob("adapter_model.*")}
     bare = save_file(tmp_path / "bare.safetensors", {"w": ONES})
     assert converted(bare, out, overwrite=True) == converted(bare, tmp_path / "new") | own
     assert {path.name for path in out.iterdir() if path.is_dir()} == {"logs", ".ray-reshard"}

@@ -34,7 +34,8 @@ class Agents:
 
     def _call(self, folder, method, arguments):
         path, *others = arguments
-        return getattr(Disk([folder]), method)(path.replace("/run", folder, 1), *others)
+        own = [each.replace("/run", folder, 1) for each in ([path] if type(path) is str else path)]
+        return getattr(Disk([folder]), method)(own[0] if type(path) is str else own, *others)
 
 
 @pytest.fixture
@@ -74,3 +75,9 @@ def test_a_tokenizer_that_leads_nowhere_is_an_error(disks, tmp_path):
     (disks[1] / "tokenizer.json").symlink_to("gone")
     with pytest.raises(ReshardError, match=r"tokenizer\.json.*nowhere"):
         ray_reshard.convert("nodes:///run", tmp_path / "out")
+
+
+def test_a_private_file_on_a_node_gives_a_private_target(disks, tmp_path):
+    (disks[0] / "model.safetensors").chmod(0o600)
+    ray_reshard.convert("nodes:///run", tmp_path / "out")
+    assert (tmp_path / "out/model.safetensors").stat().st_mode & 0o777 == 0o600

@@ -50,6 +50,7 @@ def names(cluster, name):
 def test_from_nodes_to_nodes_with_other_cuts(cluster, bench):
     whole = bench.source(*MODEL)
     source = spread(cluster, "a", bench.convert(whole, tp=2), [[1], [2]])
+    (cluster.disks[2] / "a/rank-00001.safetensors").chmod(0o600)
     options = ("--tp", 4, "--fuse", "--ranks-per-node", 2, "--node-order", "n2,N0,n1")
     planned, report = (
         json.loads(cluster.run(command, source, cluster.url("b"), *options, "--json"))
@@ -66,6 +67,8 @@ def test_from_nodes_to_nodes_with_other_cuts(cluster, bench):
         assert_same_bits(
             load_file(cluster.disks[2 - number // 2 * 2] / "b" / files[number]), expected
         )
+    made = [path for disk in cluster.disks for path in (disk / "b", *(disk / "b").rglob("*"))]
+    assert {path.stat().st_mode & 0o077 for path in made} == {0}
     assert "Nothing to do" in cluster.run("convert", source, cluster.url("b"), *options)
     cluster.run("verify", cluster.url("b"))
     (cluster.disks[1] / "b/manifest.json").unlink()

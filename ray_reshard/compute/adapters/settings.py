@@ -1,14 +1,13 @@
 """adapter_config.json: what bears on a merge, and what would make ours a wrong one."""
 
 import math
-import re
-from functools import lru_cache
 from typing import Any
 
 import msgspec
 
 from ray_reshard.core.documents import check_document
 from ray_reshard.core.errors import UnsupportedError
+from ray_reshard.core.patterns import matches_untrusted
 
 # These choose modules, which the saved tensors show, or concern only training.
 _HARMLESS = frozenset(
@@ -69,21 +68,20 @@ def parse_settings(document: dict[str, Any], origin: str, *, with_base: bool) ->
         raise _refusal(origin, cause)
     for pattern in (*(settings.rank_pattern or ()), *(settings.alpha_pattern or ())):
         try:
-            _anchored(pattern)
-        except re.error:
+            _ends(pattern, "")
+        except ValueError:
             raise _refusal(origin, f"the pattern {pattern!r}, which is no regex") from None
     return settings
 
 
 def _by_pattern(patterns: dict[str, Any] | None, module: str, default: float) -> float:
     """The first pattern that matches the end of the name counts."""
-    matching = (v for key, v in (patterns or {}).items() if _anchored(key).match(module))
+    matching = (v for key, v in (patterns or {}).items() if _ends(key, module))
     return float(next(matching, (patterns or {}).get(module, default)))
 
 
-@lru_cache(maxsize=1 << 16)
-def _anchored(pattern: str) -> re.Pattern[str]:
-    return re.compile(rf"(.*\.)?({pattern})$")
+def _ends(pattern: str, module: str) -> bool:
+    return matches_untrusted(rf"(.*\.)?({pattern})$", module)
 
 
 def _refusal(origin: str, cause: str) -> UnsupportedError:

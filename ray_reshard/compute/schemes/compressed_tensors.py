@@ -1,6 +1,5 @@
 """compressed-tensors' config, and its packed integers."""
 
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -17,6 +16,7 @@ from ray_reshard.compute.schemes.scheme import (
 from ray_reshard.core.arrays import Shape
 from ray_reshard.core.computed import WHOLE
 from ray_reshard.core.dtypes import BY_NAME, DType
+from ray_reshard.core.patterns import matches_untrusted
 from ray_reshard.sharding.scales import block_of
 
 METHOD = "compressed-tensors"
@@ -91,8 +91,8 @@ def _groups(settings: Mapping[str, Any]) -> Iterator[tuple[list[object], Mapping
 
 def _names(target: object, module: str) -> bool:
     if isinstance(target, str) and target.startswith("re:"):
-        with suppress(re.error):
-            return re.match(target.removeprefix("re:"), module) is not None
+        with suppress(ValueError):
+            return matches_untrusted(target.removeprefix("re:"), module)
     return target == module
 
 
