@@ -6,14 +6,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from ray_reshard.core.checkpoint import Checkpoint
-from ray_reshard.core.saved_run import OptimizerState
 from ray_reshard.core.shard import FileImage
+from ray_reshard.core.training import OptimizerState
 from ray_reshard.frameworks.framework import Writer
 from ray_reshard.frameworks.request import Request
 from ray_reshard.modeling.forms import Weights
 from ray_reshard.options import Options
 from ray_reshard.sharding.arrangement import Arrangement
-from ray_reshard.stages import resuming
+from ray_reshard.stages import optimizer
 from ray_reshard.stages.combining import combined, taken_apart
 from ray_reshard.stages.editing import edited, selected
 from ray_reshard.stages.exporting import exported, sharded
@@ -57,32 +57,27 @@ def lay_out(
     """With `apart`, each rank will see only the files of its own node."""
     request = request_of(options, averages=len(listed(src)) > 1)
     inputs = read_inputs(src, request, predict=predict)
-    weights, request = _imported(inputs, request)
+    source = inputs.sources[0]
+    chosen, request, state = optimizer.prepare(inputs.sources, request, selected)
+    weights, request = _imported(chosen, inputs, request)
     weights = edited(weights, request, inputs.template)
     weights = exported(weights, request)
-    arrangement, optimizer = _sharded(inputs.sources[0], weights, request, is_written=write)
+    if write:
+        require_room_to_cut(weights.checkpoint, request.degrees.get("fsdp", 1), request.writer)
+    arrangement, state = optimizer.finish(source, state, weights, request, sharded)
     images = []
     if write:
         images = file_images(request.writer, arrangement, request.options.shard_bytes, apart=apart)
-    return Conversion(inputs.sources[0], request.writer, arrangement, images, optimizer)
+    return Conversion(source, request.writer, arrangement, images, state)
 
 
-def _imported(inputs: Inputs, request: Request) -> tuple[Weights, Request]:
+def _imported(
+    chosen: list[Checkpoint], inputs: Inputs, request: Request
+) -> tuple[Weights, Request]:
     """Return the one model that the inputs make, and the request with what they settled."""
-    chosen = [selected(source, request) for source in inputs.sources]
     parts, request = taken_apart(chosen, inputs.beside, request)
-    request = resuming.with_names_chosen(parts[0][0], request)
-    models = [(imported(resuming.before_import(c, request), request), own) for c, own in parts]
+    models = [(imported(checkpoint, request), own) for checkpoint, own in parts]
     return combined(models, inputs.adapter, request), request
-
-
-def _sharded(
-    source: Checkpoint, weights: Weights, request: Request, *, is_written: bool
-) -> tuple[Arrangement, OptimizerState]:
-    if is_written:
-        require_room_to_cut(weights.checkpoint, request.degrees.get("fsdp", 1), request.writer)
-    resuming.refuse_new_cuts(weights, lambda rest: sharded(rest, request))
-    return resuming.settled(source, sharded(weights, request), request)
 
 
 @without_collection()

@@ -17,7 +17,7 @@ from ray_reshard.api.nodes import (
 from ray_reshard.api.overlap import files_read, privacy_of, refuse_overlap, without_side_files_in
 from ray_reshard.api.running import predicting_first, resources_for, urls_read
 from ray_reshard.api.target import Contents, Way
-from ray_reshard.core.saved_run import NO_STATE, OptimizerState
+from ray_reshard.core.training import NO_STATE, OptimizerState
 from ray_reshard.options import Options
 from ray_reshard.pipeline import Conversion, lay_out
 from ray_reshard.runtime import staging

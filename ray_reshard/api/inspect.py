@@ -7,11 +7,11 @@ import numpy as np
 
 from ray_reshard.api.nodes import on_nodes
 from ray_reshard.core.checkpoint import Checkpoint
-from ray_reshard.core.saved_run import NO_STATE, OptimizerState
+from ray_reshard.core.training import NO_STATE, OptimizerState
 from ray_reshard.core.wrappers import is_training_state
 from ray_reshard.options import Options
 from ray_reshard.pipeline import open_source
-from ray_reshard.stages.resuming import in_source
+from ray_reshard.stages.optimizer import in_source
 from ray_reshard.storage.patience import patient
 from ray_reshard.storage.urls import PathOrUrl, StorageOptions
 

@@ -10,8 +10,8 @@ from ray_reshard.api.nodes import dealt_out, is_on_nodes, on_nodes, to_be_replac
 from ray_reshard.api.overlap import source_among
 from ray_reshard.api.removal import Replacement
 from ray_reshard.core.errors import UsageError
-from ray_reshard.core.saved_run import NO_STATE, OptimizerState
 from ray_reshard.core.sizes import KIB, parse_rate
+from ray_reshard.core.training import NO_STATE, OptimizerState
 from ray_reshard.options import Options
 from ray_reshard.pipeline import Conversion, lay_out
 from ray_reshard.planner.counting import traffic_of

@@ -62,7 +62,7 @@ def show(report: "Report", *, as_json: bool) -> None:
         )
     if report.optimizer.reason and writer_named(report.format).trains:
         line += f" The optimizer's state is lost: {report.optimizer.reason}."
-    echo(line)
+    echo(" ".join([line, *report.optimizer.differences]))
     if errors := report.relative_errors:
         median = sorted(errors.values())[len(errors) // 2]
         echo(

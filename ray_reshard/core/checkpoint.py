@@ -14,9 +14,9 @@ from ray_reshard.core.dtypes import BYTE
 from ray_reshard.core.mesh import Mesh
 from ray_reshard.core.parameter import Parameters
 from ray_reshard.core.placement import Placement
-from ray_reshard.core.saved_run import SavedRun
 from ray_reshard.core.sources import MemorySource, Source
 from ray_reshard.core.tensor import Tensor
+from ray_reshard.core.training import Run
 
 CONFIG = "config.json"
 
@@ -41,19 +41,22 @@ class Comparison:
 class Training:
     """What a reader knows of the run that saved a checkpoint, beside tensors and values."""
 
-    lost: str | None = None
-    """Why the source's optimizer state is not among the tensors."""
-    is_unproven: bool = False
-    """Whether that state failed a check, so that a target which could hold it is refused."""
+    unread: str | None = None
+    """Why the source's optimizer state, or some of it, is not among the tensors."""
+    is_incomplete: bool = False
+    """Whether that is because files are missing, as they are during a save."""
     proofs: tuple[Comparison, ...] = ()
     """What must hold if any of the optimizer's tensors is written."""
     files: dict[str, Tensor] = field(default_factory=dict)
     """The bytes of files that only the same trainer reads, by their path in a step's folder."""
     common: Any = None
     """The trainer's own pickled state, with inert objects, for its writer to edit."""
-    run: SavedRun | None = None
+    run: Run | None = None
+    """The source's optimizers, for a target that writes them in its own way."""
     advice: str | None = None
     """How the target's trainer is to load it."""
+    differences: tuple[str, ...] = ()
+    """Sentences on how that trainer will compute otherwise, where no flag prevents it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,11 +121,14 @@ class Checkpoint:
         """For the stages after reading."""
         return Parameters(self.tensors)
 
-    def losing(self, reason: str) -> "Checkpoint":
-        return replace(self, training=replace(self.training, lost=reason))
+    def with_training(self, **changes: Any) -> "Checkpoint":
+        return replace(self, training=replace(self.training, **changes))
 
     def advising(self, advice: str) -> "Checkpoint":
-        return replace(self, training=replace(self.training, advice=advice))
+        return self.with_training(advice=advice)
+
+    def differing(self, *sentences: str) -> "Checkpoint":
+        return self.with_training(differences=(*self.training.differences, *sentences))
 
     def add_source(self, source: Source) -> int:
         self.sources.append(source)

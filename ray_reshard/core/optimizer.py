@@ -26,7 +26,10 @@ _PREFIXES = (
     *(f"{outer}{kind}." for outer in ("", "optim.", "optimizer.") for kind in _MOMENTS),
 )
 _CONTAINER = re.compile(
-    r"((?:\w+\.)*?)(?:\w*optim\w*\.(?:(?:\d+\.)?state\.)?|\w+\.state\.)|state\."
+    r"((?:\w+\.)*?)(?:\w*optim\w*\.(?:(?:\d+\.)?(?:\w+\.)?state\.)?|\w+\.state\.)|state\."
+)
+_OPTIMIZERS = re.compile(
+    r"(app\.)?((\w+_)?optim(izer)?s?(_?\d+|_states?|_state_dict)?|opt_state)(\.|$)"
 )
 
 
@@ -86,9 +89,24 @@ def _of_another_optimizer(name: str, weights: Container[str]) -> State | None:
     if container is None or not container[0].endswith("state."):
         return None
     parameter, _, kind = name.removeprefix(container[0]).rpartition(".")
-    wrappers = ((container[1] or "") + wrapper for wrapper in PREFIXES)
-    wrapper = next((wrapper for wrapper in wrappers if wrapper + parameter in weights), None)
+    wrapper = _wrapper_of(parameter, container[1] or "", weights)
     return None if wrapper is None else State(container[0], parameter, f".{kind}", wrapper)
+
+
+def _wrapper_of(parameter: str, outer: str, weights: Container[str]) -> str | None:
+    """The model lies beside its optimizer, in `outer`, or beside something that holds it."""
+    while True:
+        for wrapper in PREFIXES:
+            if outer + wrapper + parameter in weights:
+                return outer + wrapper
+        if not outer:
+            return None
+        outer = outer[: outer.rfind(".", 0, -1) + 1]
+
+
+def is_optimizers(name: str) -> bool:
+    """Whether a tensor or a value lies under one of the usual keys of an optimizer."""
+    return "opt" in name and _OPTIMIZERS.match(name) is not None
 
 
 def cannot_follow(name: str, state: State, what: str) -> UnsupportedError:
@@ -96,7 +114,7 @@ def cannot_follow(name: str, state: State, what: str) -> UnsupportedError:
     return UnsupportedError(
         f"The optimizer's {name!r} is factored or quantised, as Adafactor's and 8-bit Adam's state "
         f"is, and cannot follow {state.owner!r} when that is {what}. Keep that weight as it is, or "
-        f"start the optimizer anew with --exclude '{glob}'."
+        f"start the optimizer anew with --drop-optimizer or --exclude '{glob}'."
     )
 
 
@@ -111,5 +129,4 @@ def parse_state(name: str, weights: Container[str] = ()) -> State | None:
     else:
         return None
     parameter = name[len(before) : len(name) - len(after)]
-    wrappers = (outer + wrapper for wrapper in PREFIXES if outer + wrapper + parameter in weights)
-    return State(before, parameter, after, next(wrappers, ""))
+    return State(before, parameter, after, _wrapper_of(parameter, outer, weights) or "")

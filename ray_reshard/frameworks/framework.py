@@ -162,4 +162,4 @@ class Framework:
     blocks: Path | None = None
     """Its map of blocks, if it names or arranges a model's tensors in its own way."""
     saved_run: Function | None = None
-    """Given a `Checkpoint` with values in this framework's spelling, returns their `SavedRun`."""
+    """Given a `Checkpoint` with values in this framework's spelling, returns their `Run`."""

@@ -163,12 +163,169 @@ LOSSES = {
 
 
 @pytest.mark.parametrize("reason", LOSSES)
-def test_a_training_target_that_loses_the_state_says_why_in_its_last_line(tmp_path, reason):
-    source = LOSSES[reason](tmp_path / "run")
+@pytest.mark.parametrize("to", ["megatron", "deepspeed", "torchtitan"])
+def test_a_training_target_loses_the_state_only_when_asked(tmp_path, reason, to):
+    source, target = LOSSES[reason](tmp_path / "run"), tmp_path / "out"
     assert ray_reshard.inspect(source).optimizer.in_source
-    last = run("convert", source, tmp_path / "out", "--to", "megatron").stdout.splitlines()[-1]
+    for call in (ray_reshard.plan, ray_reshard.convert):
+        with pytest.raises(ReshardError, match=f"would lose.*{reason}.*--drop-optimizer"):
+            call(source, target, to=to)
+    assert not target.exists()
+    assert not ray_reshard.plan(source, to=to, exclude="optim*").optimizer.in_target
+    assert ray_reshard.plan(source, to="hf").tensors == len(MODEL)
+    last = run("convert", source, target, "--to", to, "--drop-optimizer").stdout.splitlines()[-1]
     assert "The optimizer's state is lost" in last
-    assert reason in last
+    ray_reshard.convert(target, tmp_path / "back", to="hf")
+    assert_same_bits(ray_reshard.load(tmp_path / "back"), MODEL)
+
+
+def test_a_job_refuses_to_lose_the_state_and_waits_for_state_that_is_being_saved(tmp_path):
+    trainer_folder(tmp_path / "numbered")
+    fsdp_run(tmp_path / "saving/pytorch_model_fsdp_0", {}, step=None)
+    (tmp_path / "saving/optimizer_0").mkdir()
+    (tmp_path / "saving/optimizer_0/__0_0.distcp").write_bytes(b"begun")
+    for source, status in (("numbered", "failed"), ("saving", "unfinished")):
+        targets = [{"path": f"{tmp_path}/{source}-{n}", "to": "dcp"} for n in range(2)]
+        targets[1]["drop_optimizer"] = True
+        job = tmp_path / f"{source}.yaml"
+        job.write_text(json.dumps({"source": f"{tmp_path}/{source}", "targets": targets}))
+        outcomes = ray_reshard.run(job).outcomes
+        assert [outcome.status for outcome in outcomes] == [status, "converted"]
+
+
+@pytest.mark.parametrize("to", ["dcp", "torch", "safetensors"])
+def test_state_that_could_be_kept_is_dropped_when_asked_in_one_line(tmp_path, caplog, to):
+    source = fsdp_run(tmp_path / "run", key="adamw")
+    report = ray_reshard.convert(source, tmp_path / "out", to=to, drop_optimizer=True)
+    assert (report.optimizer.in_source, report.optimizer.in_target) == (True, False)
+    assert_same_bits(ray_reshard.load(tmp_path / "out"), named_model())
+    assert not ray_reshard.inspect(tmp_path / "out").values
+    (line,) = caplog.messages
+    assert line.endswith(f"the optimizer's state: {3 * len(MODEL)} tensors and 5 settings.")
+
+
+def named_model():
+    return {f"model.{name}": array for name, array in MODEL.items()}
+
+
+@pytest.mark.parametrize("name", ["model_optimized.onnx", "optimum.bin", "optimizer_run.log"])
+def test_other_files_are_not_taken_for_an_optimizers(tmp_path, name):
+    source = files.save_hugging_face(tmp_path / "optim", MODEL)
+    (source / name).write_bytes(b"0")
+    base = trainer_folder(tmp_path / "base")
+    assert not ray_reshard.plan(source, to="megatron", config=base).optimizer.in_source
+
+
+def test_state_of_no_known_weight_is_copied_or_refused(tmp_path):
+    source = fsdp_run(tmp_path, {}, step=None, more={"optimizer.flat.0": random_bits((7,))})
+    assert ray_reshard.plan(source, to="dcp").optimizer.in_target
+    with pytest.raises(ReshardError, match=r"which weight 'optimizer\.flat\.0'.*--drop-optimizer"):
+        ray_reshard.plan(source, to="deepspeed")
+
+
+def grouped_run(folder, group_of, *, flattened=False, keys=("optim", "optim"), steps=None, seed=0):
+    """Two groups, with the rates 0.01 and 0.02, whose values are listed in a random order."""
+    tensors, values = named_model(), {}
+    for name in MODEL:
+        number, key = group_of(name), keys[group_of(name)]
+        states = {kind: ADAM[kind][name] for kind in ADAM}
+        states["step"] = np.array((steps or {}).get(name, 5), np.float32)
+        tensors |= {f"{key}.state.{name}.{kind}": array for kind, array in states.items()}
+        settings = SETTINGS | {"lr": 0.01 * (1 + number)}
+        if not flattened:
+            settings["params"] = [other for other in MODEL if group_of(other) == number]
+        place = name if flattened else number * (keys[0] == keys[1])
+        values |= {f"{key}.param_groups.{place}.{k}": saved(v) for k, v in settings.items()}
+    order = np.random.default_rng(seed).permutation(list(values)).tolist()
+    chunks = {name: (array.shape, [((0,) * array.ndim, array)]) for name, array in tensors.items()}
+    save_dcp(folder, chunks, {name: values[name] for name in order})
+    (folder / "config.json").write_text(json.dumps(files.CONFIG))
+    return folder
+
+
+def is_vector(name):
+    return int(MODEL[name].ndim == 1)
+
+
+def groups_in(folder, key="optimizer"):
+    values, found = ray_reshard.inspect(folder).values, []
+    while (group := f"{key}.param_groups.{len(found)}") + ".lr" in values:
+        found.append((values[f"{group}.lr"], set(values[f"{group}.params"])))
+    return found
+
+
+TO_FSDP = {"to": "dcp", "names": "state_dict"}
+BY_SHAPE = [(0.01, set(MATRICES)), (0.02, MODEL.keys() - MATRICES.keys())]
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(
+    "form",
+    [
+        {"flattened": True},
+        {"keys": ("optimizers.0", "optimizers.1")},
+        {"keys": ("optimizer_2", "optimizer_10")},
+        {"keys": ("app.opts.0", "app.opts.1"), "flattened": True},
+    ],
+    ids=str,
+)
+def test_groups_do_not_depend_on_the_order_of_the_metadata(tmp_path, form, seed):
+    source = grouped_run(tmp_path / "run", is_vector, seed=seed, **form)
+    ray_reshard.convert(source, tmp_path / "out", **TO_FSDP)
+    assert groups_in(tmp_path / "out") == BY_SHAPE
+
+
+@pytest.mark.parametrize("flattened", [False, True])
+def test_groups_list_the_new_names_of_their_members(tmp_path, flattened):
+    source = grouped_run(tmp_path / "run", lambda name: int(".0." in name), flattened=flattened)
+    ray_reshard.convert(source, tmp_path / "fused", to="dcp", fuse=True)
+    values = ray_reshard.inspect(tmp_path / "fused").values
+    fused = QUERY.replace("q_", "qkv_")
+    assert QUERY not in repr(values)
+    if flattened:
+        assert values[f"optim.param_groups.{fused}.lr"] == 0.02
+    else:
+        assert fused in values["optim.param_groups.1.params"]
+
+
+@pytest.mark.parametrize("options", [{"to": "torchtitan"}, {"to": "dcp", "fuse": True}], ids=str)
+def test_weights_of_different_groups_are_not_fused(tmp_path, options):
+    source = grouped_run(tmp_path, lambda name: int("q_proj" in name))
+    with pytest.raises(ReshardError, match=r"groups with different settings.*--drop-optimizer"):
+        ray_reshard.plan(source, **options)
+
+
+def test_two_optimizers_of_one_weight_are_not_merged(tmp_path):
+    more = {f"second.state.{QUERY}.{kind}": ADAM[kind][QUERY] for kind in ADAM}
+    source = fsdp_run(tmp_path, more=more)
+    with pytest.raises(ReshardError, match=r"several optimizers have state for .*q_proj"):
+        ray_reshard.plan(source, **TO_FSDP)
+    assert ray_reshard.plan(source, exclude="second.*", **TO_FSDP).optimizer.in_target
+
+
+def test_each_parameter_keeps_its_count_of_steps_where_the_trainer_can(tmp_path):
+    head = "lm_head.weight"
+    source = grouped_run(tmp_path / "run", is_vector, steps={head: 2})
+    assert not ray_reshard.convert(source, tmp_path / "out", **TO_FSDP).optimizer.differences
+    tensors = ray_reshard.load(tmp_path / "out")
+    assert [tensors[f"optimizer.state.{name}.step"] for name in (head, QUERY)] == [2, 5]
+    last = run("convert", source, tmp_path / "zero", "--to", "deepspeed").stdout.splitlines()[-1]
+    assert f"{head!r} will go on from step 5, and not from 2" in last
+
+
+def test_settings_that_no_flag_gives_are_in_the_last_line(tmp_path):
+    source = grouped_run(tmp_path / "run", is_vector)
+    last = run("convert", source, tmp_path / "out", "--to", "megatron").stdout.splitlines()[-1]
+    assert "No flag of Megatron gives" in last
+    assert "gets 0.01 for 0.02" in last
+
+
+@pytest.mark.parametrize("options", [{"to": "megatron"}, {"to": "torchtitan"}, TO_FSDP], ids=str)
+def test_settings_are_not_made_up(tmp_path, options):
+    ray_reshard.convert(fsdp_run(tmp_path / "run"), tmp_path / "bare", to="safetensors")
+    with pytest.raises(ReshardError, match=r"lacks the optimizer's settings.*--drop-optimizer"):
+        ray_reshard.plan(tmp_path / "bare", **options)
+    assert ray_reshard.plan(tmp_path / "bare", to="deepspeed").optimizer.in_target
 
 
 def test_inspect_and_plan_say_whether_there_is_state(tmp_path):
@@ -247,11 +404,17 @@ def test_master_weights_do_not_undo_an_adapter_or_a_rounding(tmp_path):
         bench.source(tensors | states, config),
         adapter_for(tensors, tmp_path / "lora"),
     )
-    report = ray_reshard.convert(source, tmp_path / "out", to="deepspeed", adapter=adapter)
+    for options in ({"adapter": adapter}, {"quantize": "fp8"}):
+        with pytest.raises(ReshardError, match=r"no optimizer knows.*--drop-optimizer"):
+            ray_reshard.plan(source, to="dcp", **options)
+    options = {"adapter": adapter, "drop_optimizer": True}
+    report = ray_reshard.convert(source, tmp_path / "out", to="deepspeed", **options)
     assert report.optimizer.reason == "no optimizer knows the merged weights"
     merged = ray_reshard.load(tmp_path / "out")[QUERY]
     np.testing.assert_allclose(merged, with_adapter(tensors, adapter)[QUERY], atol=1e-6)
-    rounded = bench.convert(source, to="dcp", names="state_dict", quantize="fp8")
+    rounded = bench.convert(
+        source, to="dcp", names="state_dict", quantize="fp8", exclude="optimizer.*"
+    )
     assert ray_reshard.load(rounded)[QUERY].itemsize == 1
 
 
@@ -259,6 +422,11 @@ def test_master_weights_do_not_undo_an_adapter_or_a_rounding(tmp_path):
 def test_neither_zeros_nor_master_weights_pass_for_the_moments(tmp_path, to):
     source = tmp_path / "megatron"
     ray_reshard.convert(fsdp_run(tmp_path / "run"), source, to="megatron")
-    for command in (("convert", source, "--exclude", "*exp_avg*"), ("average", source, source)):
+    with pytest.raises(ReshardError, match=r"averaged weights.*--drop-optimizer"):
+        ray_reshard.average([source, source], tmp_path / "average", to=to)
+    for command in (
+        ("convert", source, "--exclude", "*exp_avg*"),
+        ("average", source, source, "--drop-optimizer"),
+    ):
         last = run(*command, tmp_path / command[0], "--to", to).stdout.splitlines()[-1]
         assert "The optimizer's state is lost" in last

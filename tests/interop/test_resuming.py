@@ -97,7 +97,7 @@ class Runs:
             "dense-zero-fsdp-back": ("dense-zero-fsdp-saved/dcp", {"stage": 2}),
             "experts-zero-fsdp-back": ("experts-zero-fsdp-saved/dcp", {"stage": 1}),
             "experts-megatron-zero": ("experts-megatron", {"stage": 2}),
-            # Stage 3 gives every group the settings of the first, so this run has only one.
+            "experts-zero-stage3": ("experts-zero-saved", {"stage": 3}),
             "dense-fsdp-stage3": ("dense-fsdp-saved/dcp", {"stage": 3, "groups": 1}),
             "dense-fsdp-more-groups": (
                 "dense-fsdp-saved/verl",
@@ -115,6 +115,11 @@ class Runs:
             name = f"{model}-megatron-recut"
             target = self.converted(f"{model}-megatron", name, to="megatron", **cut)
             jobs[name] = job(2, MODELS[model], ADAM, degrees(**cut), "--load", target, until=STEPS)
+        # An expert TP that differs from TP gives the experts an optimizer of their own.
+        name, own = "experts-megatron-expert-tp", "--expert-tensor-parallel-size 2"
+        target = self.converted("experts-megatron", name, to="megatron", ep=1)
+        printed = self.advice[name].partition("flags, and ")[2]
+        jobs[name] = job(2, EXPERTS, ADAM, own, printed, "--load", target, until=STEPS)
         name = "dense-megatron-zeroed"
         target = with_zeroed_moments(self.converted("dense-megatron", name, to="megatron"))
         jobs[name] = job(1, MODELS["dense"], ADAM, "--load", target, until=STEPS)
@@ -122,7 +127,7 @@ class Runs:
             name = f"{model}-megatron-fsdp-back"
             target = self.converted(f"{model}-megatron-fsdp-saved/dcp", name, to="megatron", **cut)
             printed = self.advice[name].partition(": ")[2]
-            jobs[name] = job(2, printed, "--lr-decay-style constant --load", target, until=STEPS)
+            jobs[name] = job(2, printed, "--load", target, until=STEPS)
         self.losses |= megatron.train(jobs)
 
 
@@ -154,7 +159,8 @@ BOTH = [
 ]
 ONE = [
     *("dense-zero-stage1", "dense-fsdp-stage3", "dense-fsdp-more-groups"),
-    *("dense-fsdp-verl-fsdp", "experts-megatron-zero"),
+    *("dense-fsdp-verl-fsdp", "experts-megatron-zero", "experts-zero-stage3"),
+    "experts-megatron-expert-tp",
 ]
 
 

@@ -1,14 +1,17 @@
 """DeepSpeed and FSDP2 runs of the batches that Megatron's runs take. Each is run on every rank."""
 
 import os
+import re
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.support.megatron_runs import STEPS, TOKENS
+from tests.support.megatron_runs import SAVED_AT, STEPS, TOKENS
 from tests.support.torch_ranks import save_on_rank_0, sharded
 
 
@@ -25,9 +28,25 @@ def _fresh(config, resumes):
 
 
 def _adam(model, rate, groups, decay=0.1):
+    if isinstance(groups, list):
+        return torch.optim.AdamW(_param_groups(model, groups), rate)
     matrices, vectors = ([p for p in model.parameters() if (p.ndim > 1) == m] for m in (1, 0))
     two = [{"params": matrices, "weight_decay": decay}, {"params": vectors, "weight_decay": 0.0}]
     return torch.optim.AdamW(two if groups == 2 else model.parameters(), rate, weight_decay=0.0)
+
+
+def _param_groups(model, groups):
+    """Each group is a regular expression for its parameters' names, and its settings."""
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    return [
+        {"params": [p for name, p in trained.items() if re.search(pattern, name)], **settings}
+        for pattern, settings in groups
+    ]
+
+
+def _freeze(model, pattern):
+    for name, parameter in model.named_parameters() if pattern else ():
+        parameter.requires_grad_(not re.search(pattern, name))
 
 
 def _loss(model, step):
@@ -37,7 +56,7 @@ def _loss(model, step):
 
 
 def deepspeed_run(
-    config, stage, load=None, save=None, save_at=None, groups=2, rate=None, decay=0.1
+    config, stage, load=None, save=None, save_at=None, groups=2, rate=None, decay=0.1, frozen=None
 ):
     os.environ["DS_ACCELERATOR"] = "cpu"
     import deepspeed
@@ -45,6 +64,10 @@ def deepspeed_run(
     # Its all-reduce through shared memory is compiled on first use, for minutes. gloo will do.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     model = _fresh(config, bool(load))
+    _freeze(model, frozen)
+    if frozen and load:
+        file = load / f"global_step{SAVED_AT}/mp_rank_00_model_states.pt"
+        model.load_state_dict(torch.load(file)["module"], strict=False)
     buckets = {"reduce_bucket_size": 50_000, "allgather_bucket_size": 50_000}
     settings = {
         "train_micro_batch_size_per_gpu": 2,
@@ -89,6 +112,53 @@ def fsdp_run(config, load=None, save=None, save_at=None, groups=2):
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
+        losses[step] = loss.item()
+    return losses
+
+
+def several_optimizers_run(
+    config, optimizers, load=None, save=None, tp=1, flattened=False, frozen=None, slowed=None
+):
+    """FSDP2 with `optimizers`: by the key to save it under, a class of torch.optim and its groups.
+
+    From the step of the save on, the rates are `slowed` by a factor.
+    """
+    model = _fresh(config, bool(load))
+    _freeze(model, frozen)
+    mesh = init_device_mesh("cpu", (dist.get_world_size() // tp, tp), mesh_dim_names=("dp", "tp"))
+    cuts = {"gate_proj": ColwiseParallel, "up_proj": ColwiseParallel, "down_proj": RowwiseParallel}
+    for layer in model.model.layers if tp > 1 else ():
+        parallelize_module(layer.mlp, mesh["tp"], {name: cut() for name, cut in cuts.items()})
+    sharded(model, mesh["dp"])
+    built = {
+        key: getattr(torch.optim, kind)(_param_groups(model, groups))
+        for key, (kind, groups) in optimizers.items()
+    }
+    every = list(built.values())
+    groups = [group for optimizer in every for group in optimizer.param_groups]
+    if load:
+        for group in groups:
+            group.update(lr=0.5, weight_decay=0.5)
+        weights, moments = get_state_dict(model, every)
+        state = {**weights, "optimizer": moments}
+        dcp.load(state, checkpoint_id=load)
+        moments = state.pop("optimizer")
+        set_state_dict(model, every, model_state_dict=state, optim_state_dict=moments)
+    losses = {}
+    for step in range(SAVED_AT if load else 0, STEPS):
+        if step == SAVED_AT and not load:
+            for group in groups if slowed else ():
+                group.update(initial_lr=group["lr"], lr=group["lr"] * slowed)
+            options, state = StateDictOptions(flatten_optimizer_state_dict=flattened), {}
+            for key, optimizer in built.items():
+                weights, state[key] = get_state_dict(model, optimizer, options=options)
+            dcp.save({"model": weights, **state}, checkpoint_id=save)
+            _save_config(model, save)
+        loss = _loss(model, step)
+        loss.backward()
+        for optimizer in every:
+            optimizer.step()
+            optimizer.zero_grad()
         losses[step] = loss.item()
     return losses
 

@@ -31,5 +31,5 @@ FRAMEWORK = Framework(
             always_live=True,
         ),
     ),
-    saved_run="deepspeed.run:saved_run",
+    saved_run="deepspeed.run:read_run",
 )

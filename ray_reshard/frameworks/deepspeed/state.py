@@ -85,7 +85,9 @@ class State:
                 elif (first := ranks[0].tensor(value, label)).ndim == 0:
                     self._checkpoint.values[label] = number_in(ranks[0], value, label)
                 elif first.size < flat[0].size:
-                    self._checkpoint.skipped[label] = "it is not laid out like the parameters"
+                    self._checkpoint.skipped[label] = why = "it is not laid out like the parameters"
+                    unread = f"{label!r} is not read, as {why}"
+                    self._checkpoint = self._checkpoint.with_training(unread=unread)
                 else:
                     moment = partitions([state[key] for state in by_rank], label)
                     named = self._fitted(unflatten, moment, label, ranks).items()

@@ -9,24 +9,28 @@ from ray_reshard.containers.torch.saving import saved_segments, tensor_call
 from ray_reshard.core.errors import UnsupportedError
 from ray_reshard.core.shard import FileImage, Shard
 from ray_reshard.core.tensor import Tensor
+from ray_reshard.core.training import ADAM
 from ray_reshard.frameworks.deepspeed import LATEST_UNIVERSAL
+from ray_reshard.frameworks.deepspeed.run import shared_settings
 from ray_reshard.frameworks.deepspeed.universal import FOLDER, MASTER, OPTIMIZER_FILE, STEP
-from ray_reshard.frameworks.resuming import ADAM
 from ray_reshard.sharding.arrangement import Arrangement
 from ray_reshard.storage.folder import is_inside
 
 _VERSION = "0.20.3"
 _MODEL_FILES = ("mp_rank_00_model_states.pt", "zero_pp_rank_0_mp_rank_00_model_states.pt")
 _MAX_NAME_BYTES = 255
+_BUFFER_SIZE = 1_000_000_000
+"""The default `sub_group_size`, past which stage 3 cuts a group into several buffers."""
 
 
 def write(arrangement: Arrangement, options: WriteOptions) -> list[FileImage]:
     tensors, values = arrangement.checkpoint.tensors, arrangement.checkpoint.values
     settings = values["optimizer.param_groups"]
     groups = [values[f"optimizer.parameters.{n}"] for n in range(len(settings))]
-    steps = [scalar(values[f"optimizer.state.{n}.step"], "float32") for n in range(len(groups))]
+    counts = [values[f"optimizer.state.{n}.step"] or 0 for n in range(len(groups))]
     tag, images, trained = f"global_step{values['global_steps']}", [], set()
-    for members, step in zip(groups, map(resaved, steps), strict=True):
+    for members, count in zip(groups, counts, strict=True):
+        step = resaved(scalar(count, "float32"))
         for name in members:
             folder = f"{tag}/{FOLDER}/{_as_folder(name)}"
             for kind, stored in {MASTER: name, **{m: f"{name}.{m}" for m in ADAM}}.items():
@@ -36,10 +40,11 @@ def write(arrangement: Arrangement, options: WriteOptions) -> list[FileImage]:
             images.append(FileImage(f"{folder}/{STEP}.pt", [step]))
     # Stages 1 and 2 load as many groups as are listed. An empty one keeps the trainer's settings.
     spare: list[dict[str, Any]] = [{}] * max(2, sum(map(len, groups)))
+    size = sum(tensors[name].size for members in groups for name in members)
     optimizer = {
         "ds_version": _VERSION,
         "param_groups": settings + spare,
-        "optimizer_state_dict": {"state": {0: {STEP: steps[0]}}, "param_groups": settings},
+        "optimizer_state_dict": _for_stage_3(settings, counts[0], size),
     }
     model = _model_file(tensors, values, groups, trained)
     return [
@@ -48,6 +53,18 @@ def write(arrangement: Arrangement, options: WriteOptions) -> list[FileImage]:
         *(FileImage(f"{tag}/{name}", model, marker=True) for name in _MODEL_FILES),
         FileImage(LATEST_UNIVERSAL, [tag.encode()], marker=True),
     ]
+
+
+def _for_stage_3(settings: list[dict[str, Any]], count: int, size: int) -> dict[str, Any]:
+    """Stage 3 gives every group the first one's settings, so that has only what all share.
+
+    It also gives all its buffers one tensor for the count, which each step then raises several
+    times. Only for a group that is `fused` does it convert that tensor, and so copy it.
+    """
+    shared, dtype = shared_settings(settings), "float32"
+    if len(settings) > 1 or size > _BUFFER_SIZE:
+        shared, dtype = shared | {"fused": True}, "float64"
+    return {"state": {0: {STEP: scalar(count, dtype)}}, "param_groups": [shared]}
 
 
 def _model_file(

@@ -52,5 +52,5 @@ FRAMEWORK = Framework(
         ),
     ),
     blocks=BLOCKS,
-    saved_run="megatron.run:saved_run",
+    saved_run="megatron.run:read_run",
 )

@@ -1,10 +1,9 @@
 """The trainer's arguments for a model, and the flags that give them."""
 
-import logging
 import shlex
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ray_reshard.core.documents import check_document, load_own_yaml
 from ray_reshard.core.errors import LayoutError
@@ -17,8 +16,6 @@ from ray_reshard.mapping.block_map import Routes
 from ray_reshard.modeling.formulas import Formula
 from ray_reshard.modeling.schema import Sizes
 from ray_reshard.sharding.spec import Strict
-
-log = logging.getLogger(__name__)
 
 # The trainer's defaults, which need no flag.
 _UNSAID = {
@@ -47,6 +44,7 @@ class _Table(Strict, frozen=True):
     unless: dict[str, str]
     only_in_bridge: dict[str, str]
     no_run_config: Formula
+    dropout: Sizes
     arguments: list[_Entry]
 
 
@@ -56,8 +54,18 @@ def _table() -> _Table:
     return check_document(load_own_yaml(file), _Table, file.name, LayoutError)
 
 
-def described(routes: Routes, slices: Slices) -> tuple[dict[str, Any], bool]:
-    """Return the arguments, and whether a run_config.yaml made of them builds the whole model."""
+class Description(NamedTuple):
+    """How the trainer is to build a model."""
+
+    arguments: dict[str, Any]
+    dropout: dict[str, Any]
+    """Arguments that only training needs. The trainer's defaults are not zero."""
+    is_whole: bool
+    """Whether a run_config.yaml made of the arguments builds the whole model."""
+    differences: list[str]
+
+
+def described(routes: Routes, slices: Slices) -> Description:
     scope = routes.scope().given(_seen(routes, slices))
     found: dict[str, Any] = {}
     for entry in _table().arguments:
@@ -70,17 +78,24 @@ def described(routes: Routes, slices: Slices) -> tuple[dict[str, Any], bool]:
         found |= {flag: embedding.dtype.name == dtype for dtype, flag in _DTYPE_FLAGS.items()}
     unknown = {block.kind for block in routes.model.blocks} - {*_table().blocks}
     lacking = [what for formula, what in _table().unless.items() if scope.truth(formula)]
+    differences = []
     if lacking := [*lacking, *(f"the block {kind!r}" for kind in sorted(unknown))]:
-        log.warning(
-            "The trainer's flags for %s are not known. Add them to those printed. Megatron-Bridge "
-            "gets no run_config.yaml, so give it the model's config.",
-            " and ".join(lacking),
+        differences.append(
+            f"The trainer's flags for {' and '.join(lacking)} are not known, so those printed "
+            "build another model until you add them. Megatron-Bridge gets no run_config.yaml, so "
+            "give it the model's config."
         )
     if own := [what for formula, what in _table().only_in_bridge.items() if scope.truth(formula)]:
-        log.warning("Only Megatron-Bridge builds %s: give it the model's config.", own[0])
+        differences.append(f"Only Megatron-Bridge builds {own[0]}: give it the model's config.")
     found = {name: value for name, value in found.items() if value is not None}
     is_plain = not (lacking or own or scope.truth(_table().no_run_config))
-    return {"rotary_interleaved": False} | found, is_plain and parts.is_whole(slices)
+    dropout = {name: scope.value(formula) for name, formula in _table().dropout.items()}
+    return Description(
+        {"rotary_interleaved": False} | found,
+        dropout,
+        is_plain and parts.is_whole(slices),
+        differences,
+    )
 
 
 def _seen(routes: Routes, slices: Slices) -> dict[str, Any]:

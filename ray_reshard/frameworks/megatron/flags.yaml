@@ -10,6 +10,9 @@ only_in_bridge:
   full_qk_norm: norms over all heads of queries and keys
   is_hybrid and indexing[1] > 1: a HybridModel whose layers share indexers
 no_run_config: is_hybrid or has_delta_net or has_indexer or has_sinks
+dropout:
+  attention_dropout: [attention_dropout, 0.0]
+  hidden_dropout: [hidden_dropout, resid_pdrop, 0.0]
 unless:
   use_sliding_window: a window in some layers
   "'sliding_attention' in layer_types and not windowed": a window in some layers

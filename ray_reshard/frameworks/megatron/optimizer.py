@@ -65,7 +65,7 @@ def in_model_shape(
     if not chain or "tensor_model_parallel_size" not in arguments:
         lacking = ", without the trainer's arguments" if chain else ""
         reason = f"{saved_as}{lacking}, which does not say where each parameter's state is"
-        return _left_out(checkpoint, reason, is_unproven=False)
+        return _left_out(checkpoint, reason)
     from ray_reshard.frameworks.megatron.flat.unflattening import unflattened
 
     try:
@@ -73,7 +73,7 @@ def in_model_shape(
         tensors, proofs = unflattened(checkpoint, arguments, for_experts)
     except UnprovenError as problem:
         reason = f"{saved_as}, and its buckets cannot be told apart because {problem}"
-        return _left_out(checkpoint, reason, is_unproven=True)
+        return _left_out(checkpoint, reason)
     _remove(checkpoint)
     checkpoint.tensors.update(tensors)
     content = state.get("content_metadata")
@@ -111,8 +111,7 @@ def _remove(checkpoint: Checkpoint) -> set[str]:
     return prefixes
 
 
-def _left_out(checkpoint: Checkpoint, reason: str, *, is_unproven: bool) -> Checkpoint:
+def _left_out(checkpoint: Checkpoint, reason: str) -> Checkpoint:
     reason += ". To keep it, save with --dist-ckpt-optim-fully-reshardable"
     checkpoint.skipped.update({f"{prefix}.*": reason for prefix in sorted(_remove(checkpoint))})
-    training = replace(checkpoint.training, lost=reason, is_unproven=is_unproven)
-    return replace(checkpoint, training=training)
+    return checkpoint.with_training(unread=reason)

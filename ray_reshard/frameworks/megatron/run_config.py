@@ -27,6 +27,7 @@ _OF_OTHER_SECTIONS = {
     ),
     "tokenizer": ("tokenizer_type", "vocab_size"),
 }
+_GROUPING = ("decoupled_lr", "rmsnorm_weight_decay_mult", "apply_wd_to_qk_layernorm")
 
 
 def with_run_config(arguments: dict[str, Any], file: StoredFile) -> dict[str, Any]:
@@ -46,6 +47,8 @@ def with_run_config(arguments: dict[str, Any], file: StoredFile) -> dict[str, An
     if arguments.get("pipeline_model_parallel_layout"):  # The file has only its class's name.
         found.pop("pipeline_model_parallel_layout", None)
     stated = {name: value for name, value in found.items() if value or name == "swiglu"}
+    if isinstance(fields := sections.get("optimizer"), dict):
+        stated |= {name: _plain(fields[name]) for name in _GROUPING if fields.get(name)}
     return found | arguments | stated
 
 

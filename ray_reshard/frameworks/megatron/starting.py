@@ -1,6 +1,5 @@
 """What the trainer starts from beside the tensors: the common state, its other files, the flags."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -8,12 +7,12 @@ from typing import Any
 from ray_reshard.containers.pickles.objects import Instance
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.dtypes import BY_NAME
-from ray_reshard.core.saved_run import SavedRun
+from ray_reshard.core.sizes import counted
 from ray_reshard.core.tensor import Tensor
+from ray_reshard.core.training import state_would_be_lost
 from ray_reshard.frameworks.megatron import (
     describing,
     flags,
-    optimizer,
     regrouping,
     run,
     run_config,
@@ -24,37 +23,73 @@ from ray_reshard.frameworks.megatron import keys as megatron
 from ray_reshard.frameworks.megatron.common import KEPT_ARGUMENTS, with_common
 from ray_reshard.frameworks.megatron.keys import ARGUMENTS, COMMON_FILE, OBJECT_MARK, Key
 from ray_reshard.ops.changes import renamed
+from ray_reshard.ops.resuming import TrainingState
 from ray_reshard.ops.selection import without
-
-log = logging.getLogger(__name__)
 
 KEY_OPTIONS = ("non_homogeneous_layers", "singleton_local_shards")
 _DEGREES = {"tp": "tensor", "pp": "pipeline", "ep": "expert"}
+_EP, _EXPERT_TP = "expert_model_parallel_size", "expert_tensor_parallel_size"
+_MASTERS = ("optimizer.state.param.", "optimizer.state.fp32_param.")
 # The trainer holds these against its own, and fails on `args` that lack them.
 _COMPARED = ("num_layers", "hidden_size", "num_attention_heads")
 Degrees = Mapping[str, int]
 
 
-def continued(checkpoint: Checkpoint, degrees: Degrees) -> Checkpoint:
-    """Megatron's own run. Without --ep, its optimizers stay grouped as they are."""
+def continued(checkpoint: Checkpoint, saved: dict[str, Any], degrees: Degrees) -> Checkpoint:
+    """Megatron's own run, with the arguments that it `saved`. Without --ep, it keeps its EP."""
     skipped = {n: why for n, why in checkpoint.skipped.items() if why != megatron.ONLY_IN_COMMON}
     tensors = {name: _unrounded(name, tensor) for name, tensor in checkpoint.tensors.items()}
-    checkpoint, state = (
-        replace(checkpoint, skipped=skipped, tensors=tensors),
-        checkpoint.training.common,
-    )
-    was_apart = regrouping.has_expert_optimizer(state)
-    if "ep" in degrees and was_apart != (degrees["ep"] > 1) and regrouping.is_possible(state):
+    checkpoint = replace(checkpoint, skipped=skipped, tensors=tensors)
+    state, changed = checkpoint.training.common, _degree_flags(degrees)
+    apart = was_apart = regrouping.has_expert_optimizer(state)
+    advice = "Resume with the run's own flags"
+    if was_apart and "ep" not in degrees and not (degrees and saved.get(_EP) == 1):
+        changed.pop(_EP, None)
+        advice = f"The run's optimizers fit its EP. To resume at EP 1, add --ep 1. {advice}"
+    elif degrees:
+        changed |= _expert_flags(checkpoint, degrees)
+        apart = _has_expert_optimizer(changed)
+    if apart != was_apart and regrouping.is_possible(state):
         checkpoint = renamed(checkpoint, lambda name: name[name.find(Key.of(name).state) :])
-        checkpoint = with_common(checkpoint, _regrouped(checkpoint, state, apart=not was_apart))
+        checkpoint = with_common(checkpoint, _regrouped(checkpoint, state, apart=apart))
     elif COMMON_FILE not in checkpoint.opaque:
         checkpoint = with_common(checkpoint, state)
-    changed = _degree_flags(degrees)
-    if was_apart and "ep" not in degrees:
-        changed.pop("expert_model_parallel_size", None)
-        log.warning("The run's optimizers fit an EP above 1. To resume at EP 1, add --ep 1.")
-    advice = f"Resume with the run's own flags{', and ' if degrees else '.'}"
-    return checkpoint.advising(advice + flags.command_line(changed))
+    if degrees:
+        checkpoint, padding = _padding(checkpoint, degrees)
+        changed |= padding
+    return checkpoint.advising(
+        f"{advice}{', and ' if degrees else '.'}{flags.command_line(changed)}"
+    )
+
+
+def _expert_flags(checkpoint: Checkpoint, degrees: Degrees) -> dict[str, Any]:
+    """At EP 1 the expert TP decides how many optimizers there are. Biases allow only one of 1."""
+    if degrees.get("ep", 1) > 1 or not any(megatron.EXPERTS in name for name in checkpoint.tensors):
+        return {}
+    return {_EXPERT_TP: 1 if _has_expert_biases(checkpoint) else degrees.get("tp", 1)}
+
+
+def _has_expert_optimizer(arguments: dict[str, Any]) -> bool:
+    tp = arguments.get("tensor_model_parallel_size", 1)
+    return bool(arguments.get(_EP, 1) > 1 or arguments.get(_EXPERT_TP, tp) != tp)
+
+
+def _has_expert_biases(checkpoint: Checkpoint) -> bool:
+    return any(megatron.EXPERTS in name and ".bias" in name for name in checkpoint.tensors)
+
+
+def _padding(checkpoint: Checkpoint, degrees: Degrees) -> tuple[Checkpoint, dict[str, Any]]:
+    """Return the flag that keeps the vocabulary's rows, since padding takes part in the softmax."""
+    rows, tp = run.vocabulary_of(checkpoint), degrees.get("tp", 1)
+    if not rows:
+        return checkpoint, {}
+    if added := -rows % tp:
+        checkpoint = checkpoint.differing(
+            f"TP {tp} does not divide the vocabulary of {rows:,}, so Megatron adds "
+            f"{counted(added, 'row')} of padding to its softmax, and the loss will be slightly "
+            "higher. No flag prevents that, but a --tp that divides it does."
+        )
+    return checkpoint, {"padded_vocab_size": rows + added}
 
 
 def _unrounded(name: str, tensor: Tensor) -> Tensor:
@@ -64,8 +99,7 @@ def _unrounded(name: str, tensor: Tensor) -> Tensor:
 
 
 def _regrouped(checkpoint: Checkpoint, state: dict[Any, Any], *, apart: bool) -> dict[Any, Any]:
-    biases = any(megatron.EXPERTS in name and ".bias" in name for name in checkpoint.tensors)
-    return regrouping.regrouped(state, apart=apart, biases=biases)
+    return regrouping.regrouped(state, apart=apart, biases=_has_expert_biases(checkpoint))
 
 
 def _degree_flags(degrees: Degrees) -> dict[str, Any]:
@@ -74,47 +108,52 @@ def _degree_flags(degrees: Degrees) -> dict[str, Any]:
 
 
 def for_model(
-    checkpoint: Checkpoint,
-    described: tuple[dict[str, Any], bool],
-    saved: SavedRun,
-    degrees: Degrees,
+    checkpoint: Checkpoint, model: flags.Description, source: TrainingState, degrees: Degrees
 ) -> Checkpoint:
     """A model from elsewhere. With optimizer state it resumes, and else it is a release."""
-    (model, is_whole), resumes = described, has_state(checkpoint)
-    args = model | {"no_save_rng": True, "no_save_optim": not resumes}
-    files, state, own_flags = {}, {}, {"finetune": True}
-    if is_whole:
-        files[run_config.NAME] = describing.run_config(model, has_optimizer=resumes)
+    resumes = has_state(checkpoint)
+    checkpoint, padding = _padding(checkpoint.differing(*model.differences), degrees)
+    printed = model.arguments | model.dropout | padding | _degree_flags(degrees)
+    args = model.arguments | {"no_save_rng": True, "no_save_optim": not resumes}
+    files, state = {}, {}
+    if model.is_whole:
+        files[run_config.NAME] = describing.run_config(model.arguments, has_optimizer=resumes)
     if resumes:
-        settings = run.settings_of(saved)
-        state, own_flags = run.common_state(saved, settings), run.flags_for(saved, settings)
-        args["consumed_train_samples"] = saved.samples or 0
-        files[trainer_files.TRAIN_STATE] = trainer_files.train_state(
-            state["iteration"], saved.samples or 0
-        )
-        state["content_metadata"] = optimizer.RESHARDABLE_CONTENT
-        if degrees.get("ep", 1) > 1:
+        resumption, samples = run.resumption(source), source.run.samples or 0
+        checkpoint, state = checkpoint.differing(*resumption.differences), resumption.common_state
+        args |= {"consumed_train_samples": samples} | resumption.grouping
+        files[trainer_files.TRAIN_STATE] = trainer_files.train_state(state["iteration"], samples)
+        if _has_expert_optimizer(printed):
             state = _regrouped(checkpoint, state, apart=True)
+    printed |= resumption.flags if resumes else {"finetune": True}
     literals = {name: checkpoint.literal(name, data) for name, data in files.items()}
     checkpoint = _anew(checkpoint, args, state, literals)
-    words = flags.command_line(model | _degree_flags(degrees) | own_flags)
-    return checkpoint.advising(f"The trainer's flags: {words}")
+    advice = f"The trainer's flags: {flags.command_line(printed)}"
+    if printed.get("num_experts") and degrees.get("tp", 1) > 1:
+        advice = f"To train experts at a TP above 1, add --sequence-parallel. {advice}"
+    return checkpoint.advising(advice)
 
 
 def has_state(checkpoint: Checkpoint) -> bool:
-    return any(Key.of(name).state for name in checkpoint.tensors)
+    """Whether it has moments. Master weights alone are nothing that the trainer resumes from."""
+    states = (Key.of(name).state for name in checkpoint.tensors)
+    return any(state and state not in _MASTERS for state in states)
 
 
-def released(checkpoint: Checkpoint, saved: dict[str, Any]) -> Checkpoint:
+def released(checkpoint: Checkpoint, saved: dict[str, Any], degrees: Degrees) -> Checkpoint:
     """Keep Megatron's own weights, and how to read them. From a release, a new run starts."""
-    states = {name: state for name in checkpoint.tensors if (state := Key.of(name).state)}
-    if states:
+    if has_state(checkpoint):
         reason = "the source has lost the trainer's common state, with the step and the groups"
-        skipped = checkpoint.skipped | {f"{state}*": reason for state in states.values()}
-        checkpoint = replace(without(checkpoint, states), skipped=skipped).losing(reason)
+        raise state_would_be_lost(checkpoint.url, reason)
+    masters = {name: state for name in checkpoint.tensors if (state := Key.of(name).state)}
+    left = {f"{state}*": "a release starts a new run" for state in masters.values()}
+    checkpoint = replace(without(checkpoint, masters), skipped=checkpoint.skipped | left)
     files = checkpoint.training.files
     kept = {name: data for name, data in files.items() if name != trainer_files.TRAIN_STATE}
-    return _anew(checkpoint, (checkpoint.training.common or {}).get(ARGUMENTS) or saved, {}, kept)
+    args = (checkpoint.training.common or {}).get(ARGUMENTS) or saved
+    checkpoint, padding = _padding(_anew(checkpoint, args, {}, kept), degrees)
+    words = flags.command_line(_degree_flags(degrees) | padding | {"finetune": True})
+    return checkpoint.advising(f"Start with the run's own flags, and {words}")
 
 
 def _anew(

@@ -8,6 +8,7 @@ from ray_reshard.core.errors import LayoutError, UnsupportedError, UsageError, s
 from ray_reshard.core.mesh import Mesh
 from ray_reshard.core.placement import Placement
 from ray_reshard.core.tensor import Tensor
+from ray_reshard.core.training import ADAM
 from ray_reshard.frameworks.megatron import BLOCKS, arguments, cuts, flags, run, starting, storing
 from ray_reshard.frameworks.megatron import keys as megatron
 from ray_reshard.frameworks.megatron.exporting import as_built, as_slices
@@ -17,11 +18,11 @@ from ray_reshard.frameworks.megatron.keys import (
 )
 from ray_reshard.frameworks.megatron.storing import Slices
 from ray_reshard.frameworks.request import Request
-from ray_reshard.frameworks.resuming import ADAM, Resumable
 from ray_reshard.mapping import block_map
 from ray_reshard.mapping.block_map import Routes
 from ray_reshard.modeling.forms import Weights
 from ray_reshard.modeling.formulas import Scope
+from ray_reshard.ops.resuming import TrainingState
 from ray_reshard.sharding.arrangement import Arrangement
 
 _AXES = ("pp", "ep", "tp")
@@ -50,21 +51,21 @@ def exported(weights: Weights, request: Request) -> Weights:
     """Megatron's own checkpoints come without a model."""
     checkpoint, saved = weights.checkpoint, arguments.saved_in(weights.checkpoint)
     if weights.model is not None:
-        resumable = Resumable.of(checkpoint, "megatron", ADAM)
-        checkpoint, slices = as_slices(weights.model, run.with_states(resumable))
+        state = TrainingState.of(checkpoint, "megatron", ADAM)
+        checkpoint, slices = as_slices(weights.model, run.with_states(state))
         routes = Routes(block_map.load(BLOCKS), weights.model)
         described = flags.described(routes, slices)
         checkpoint = _stored(checkpoint, as_built(routes, slices), {})
-        checkpoint = starting.for_model(checkpoint, described, resumable.run, request.degrees)
+        checkpoint = starting.for_model(checkpoint, described, state, request.degrees)
     elif saved.get("ckpt_format") == "torch":
         checkpoint = replace(checkpoint, comparisons=[*checkpoint.comparisons])
         slices = storing.tied_once(checkpoint, storing.sliced(checkpoint))
         _refuse_unknown(slices, checkpoint.url)
-        checkpoint = starting.released(_stored(checkpoint, slices, saved), saved)
+        checkpoint = starting.released(_stored(checkpoint, slices, saved), saved, request.degrees)
     elif _resumes(checkpoint):
-        checkpoint = starting.continued(checkpoint, request.degrees)
+        checkpoint = starting.continued(checkpoint, saved, request.degrees)
     else:
-        checkpoint = starting.released(checkpoint, saved)
+        checkpoint = starting.released(checkpoint, saved, request.degrees)
     return replace(weights, checkpoint=checkpoint)
 
 

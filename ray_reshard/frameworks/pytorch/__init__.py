@@ -48,5 +48,5 @@ FRAMEWORK = Framework(
             refuses=TOO_LONG,
         ),
     ),
-    saved_run="pytorch.run:saved_run",
+    saved_run="pytorch.run:read_run",
 )

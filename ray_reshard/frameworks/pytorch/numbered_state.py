@@ -6,7 +6,12 @@ from ray_reshard.containers.merge import adopt
 from ray_reshard.containers.numbered import in_rank_order
 from ray_reshard.containers.torch.dtensors import read_ranks
 from ray_reshard.core.checkpoint import Checkpoint
-from ray_reshard.core.errors import ReshardError, StorageError, UnsupportedError
+from ray_reshard.core.errors import (
+    IncompleteCheckpointError,
+    ReshardError,
+    StorageError,
+    UnsupportedError,
+)
 from ray_reshard.storage.folder import Folder
 
 ONLY_TO_TRAIN = "its files are read only for --to dcp, deepspeed, megatron and torchtitan"
@@ -20,16 +25,22 @@ def with_optimizer(checkpoint: Checkpoint, folder: Folder, *, wanted: bool) -> C
     if not (found := folder.matching(_FILES)):
         return checkpoint
     if not wanted:
-        return checkpoint.losing(ONLY_TO_TRAIN)
+        return checkpoint.with_training(unread=ONLY_TO_TRAIN)
     try:
         files = in_rank_order(folder, found, int(found[0][0][1]))
         part = _named(read_ranks(folder, files, ""), checkpoint)
     except StorageError:
         raise
     except ReshardError as error:
-        return checkpoint.losing(str(error).rstrip("."))
+        return with_unread(checkpoint, error)
     checkpoint.tensors.update(adopt(checkpoint, part))
     return checkpoint
+
+
+def with_unread(checkpoint: Checkpoint, error: ReshardError) -> Checkpoint:
+    """The weights are of use without the optimizer, so its faults stop only a training target."""
+    is_incomplete = isinstance(error, IncompleteCheckpointError)
+    return checkpoint.with_training(unread=str(error).rstrip("."), is_incomplete=is_incomplete)
 
 
 def _named(optimizer: Checkpoint, model: Checkpoint) -> Checkpoint:

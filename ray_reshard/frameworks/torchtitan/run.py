@@ -1,30 +1,32 @@
-"""A run as torchtitan's checkpointer spells it."""
+"""Writing a run as torchtitan's checkpointer saves it."""
 
 from dataclasses import replace
+from functools import partial
 
 from ray_reshard.core import remap
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.tensor import Tensor
-from ray_reshard.frameworks.pytorch.run import spelt
-from ray_reshard.frameworks.resuming import ADAM, Resumable
+from ray_reshard.core.training import ADAM
+from ray_reshard.frameworks.pytorch.run import as_state_dict
+from ray_reshard.ops.resuming import Moments, TrainingState, groups_in_words
 
 _OWN = "train_state.ntokens_seen"
 _QUERY = "qkv_linear.wq.weight"
-_Moments = dict[str, dict[str, Tensor]]
 
 
 def with_run(checkpoint: Checkpoint, release: int, kv_heads: int) -> Checkpoint:
+    """Return a checkpoint to resume from, or with no optimizer state one to start from."""
     is_own = _OWN in checkpoint.paths
-    resumable = Resumable.of(checkpoint, "pytorch" if is_own else "torchtitan", ADAM)
-    if not resumable.moments:
-        checkpoint = resumable.checkpoint
+    rearranged = partial(_with_qkv_fused, kv_heads=kv_heads) if release == 3 else dict
+    state = TrainingState.of(checkpoint, "pytorch" if is_own else "torchtitan", ADAM, rearranged)
+    if not state.moments:
+        checkpoint = state.checkpoint
         left = dict.fromkeys([*checkpoint.values, *checkpoint.opaque], "they are not model weights")
         return replace(
             checkpoint, values={}, opaque={}, paths={}, skipped=checkpoint.skipped | left
         )
-    if release == 3:
-        resumable = replace(resumable, moments=_with_qkv_fused(resumable.moments, kv_heads))
-    checkpoint, step = spelt(resumable, flattened=True), resumable.run.iteration or 0
+    checkpoint, step = as_state_dict(state, flattened=True), state.run.iteration or 0
+    checkpoint = checkpoint.differing(*_differences(state, is_own=is_own))
     advice = f"torchtitan resumes from it as step-{step} of its checkpoint folder"
     if is_own:
         return checkpoint.advising(f"{advice}.")
@@ -36,10 +38,23 @@ def with_run(checkpoint: Checkpoint, release: int, kv_heads: int) -> Checkpoint:
     paths = checkpoint.paths | {name: tuple(name.split(".")) for name in counts}
     excluded = "dataloader" if release > 2 else "dataloader,lr_scheduler"
     checkpoint = replace(checkpoint, values=checkpoint.values | counts, paths=paths)
-    return checkpoint.advising(f"{advice}, with --checkpoint.exclude_from_loading {excluded}")
+    return checkpoint.advising(
+        f"Its data loader starts anew. {advice}, with --checkpoint.exclude_from_loading {excluded}"
+    )
 
 
-def _with_qkv_fused(moments: _Moments, kv_heads: int) -> _Moments:
+def _differences(state: TrainingState, *, is_own: bool) -> list[str]:
+    """Its loader gives each of its groups the settings of that group's first parameter."""
+    groups = [group for group in state.run.groups if group.members]
+    if is_own or len({group.signature for group in groups}) < 2:
+        return []
+    return [
+        "torchtitan gives all parameters of one of its groups the same settings, and by default "
+        f"has only one group, so give it this run's.{groups_in_words(groups, ordered=False)}"
+    ]
+
+
+def _with_qkv_fused(moments: Moments, kv_heads: int) -> Moments:
     """Release 0.3 trains one parameter, grouped by KV head, and splits only its weight to save."""
     moments = dict(moments)
     for query in [name for name in moments if name.endswith(_QUERY)]:

@@ -82,5 +82,5 @@ def _differs(name: str, url: str) -> str:
         f"In the optimizer's flat buckets of {url}, what should be the master weight of {name!r} "
         "does not round to that weight, so the state may be another parameter's. Have the "
         "trainer save it again with --dist-ckpt-optim-fully-reshardable, or convert the weights "
-        "alone with --exclude 'optimizer.*'."
+        "alone with --drop-optimizer or --exclude 'optimizer.*'."
     )
