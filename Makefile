@@ -11,7 +11,7 @@ export AWS_EC2_METADATA_DISABLED := true
 export MINIO_UPDATE := off
 export NO_GCE_CHECK := true
 
-.PHONY: demo test test-versions test-interop golden vllm-sweep type-table type-sweep lint bench bytecode tools
+.PHONY: demo test test-versions test-interop golden vllm-sweep type-table type-sweep route-sweep lint bench bytecode tools
 
 demo: bytecode
 	rm -rf demo
@@ -43,6 +43,9 @@ type-table: .venv-interop/.ready
 
 type-sweep: .venv-interop/.ready
 	.venv-interop/bin/python -m tests.support.type_sweep $(ARGS)
+
+route-sweep: .venv/.test
+	$(BIN)/python -m tests.support.routes $(or $(ARGS),5000)
 
 lint: .venv/.test
 	$(BIN)/ruff check .

@@ -95,7 +95,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     include: Annotated[str | list[str], _option("Tensors", "Take only these tensors.", "GLOB")] = []
     exclude: Annotated[str | list[str], _option("Tensors", "Leave these tensors out.", "GLOB")] = []
     transforms: Annotated[
-        list[dict[str, Any]], _option("Tensors", "Ops on the stored names.", flag=None)
+        str | list[dict[str, Any]], _option("Tensors", "A list of ops on the stored names.", "FILE")
     ] = []
     fuse: Annotated[
         bool | None, _option("Tensors", "Join or part q/k/v and gate/up.", flag="--fuse/--unfuse")
@@ -158,7 +158,8 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     @staticmethod
     def among(arguments: Mapping[str, Any]) -> "Options":
         """Pick the options out of a public function's arguments, and check their types."""
-        given = {name: _plain(value) for name, value in arguments.items() if name in DECLARED}
+        stated = ((name, value) for name, value in arguments.items() if value is not None)
+        given = {name: _plain(value) for name, value in stated if name in DECLARED}
         try:
             return msgspec.convert(given, Options)
         except msgspec.ValidationError as error:

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.shard import FileImage
 from ray_reshard.core.training import OptimizerState
-from ray_reshard.frameworks.framework import Writer
-from ray_reshard.frameworks.request import Request
-from ray_reshard.modeling.forms import Weights
+from ray_reshard.frameworks.framework import Request, Writer
+from ray_reshard.model.bind import Weights
 from ray_reshard.options import Options
 from ray_reshard.sharding.arrangement import Arrangement
 from ray_reshard.stages import optimizer
+from ray_reshard.stages.checking import checked
 from ray_reshard.stages.combining import combined, taken_apart
 from ray_reshard.stages.editing import edited, selected
 from ray_reshard.stages.exporting import exported, sharded
@@ -61,7 +61,7 @@ def lay_out(
     chosen, request, state = optimizer.prepare(inputs.sources, request, selected)
     weights, request = _imported(chosen, inputs, request)
     weights = edited(weights, request, inputs.template)
-    weights = exported(weights, request)
+    weights = exported(checked(weights, request), request)
     if write:
         require_room_to_cut(weights.checkpoint, request.degrees.get("fsdp", 1), request.writer)
     arrangement, state = optimizer.finish(source, state, weights, request, sharded)

@@ -41,7 +41,7 @@ def average(
     merge_lora: bool = False,
     include: Sequence[str] = (),
     exclude: Sequence[str] = (),
-    transforms: Sequence[Mapping[str, Any]] = (),
+    transforms: PathOrUrl | Sequence[Mapping[str, Any]] = (),
     max_shard_size: int | str | None = None,
     carry: Sequence[str] = (),
     drop_optimizer: bool = False,

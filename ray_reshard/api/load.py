@@ -48,7 +48,7 @@ def load(
     weights: Sequence[float] | None = None,
     include: Sequence[str] = (),
     exclude: Sequence[str] = (),
-    transforms: Sequence[Mapping[str, Any]] = (),
+    transforms: PathOrUrl | Sequence[Mapping[str, Any]] = (),
     memory: int | str | None = None,
     ray: str | None = None,
     retry_for: float | str | None = None,

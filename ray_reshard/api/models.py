@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 
+from msgspec import structs
+
 from ray_reshard.frameworks.registry import FRAMEWORKS, added_frameworks
 from ray_reshard.mapping import block_map
 from ray_reshard.mapping.block_map import Routes
-from ray_reshard.modeling.binding import bind
-from ray_reshard.modeling.catalogue import family_names, named_family
+from ray_reshard.model.building import model_of
+from ray_reshard.model.family import family_names, named_family
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -34,12 +36,13 @@ def models() -> Models:
     }
     families = []
     for name in sorted(family_names()):
-        model = bind(named_family(name), None)
+        model = model_of(named_family(name), None)
+        variants = model_of(structs.replace(model.family, defaults={}), None)
         works = [framework for framework in maps if not Routes(maps[framework], model).obstacle()]
         families.append(
             FamilyInfo(
                 name=name,
-                degrees=["tp", "pp", *["ep"] * any(model.of_kind("experts"))],
+                degrees=["tp", "pp", *["ep"] * any(variants.of_kind("experts"))],
                 frameworks=["hf", *works],
                 judged=[
                     "hf",

@@ -91,7 +91,7 @@ def plan(
     weights: Sequence[float] | None = None,
     include: Sequence[str] = (),
     exclude: Sequence[str] = (),
-    transforms: Sequence[Mapping[str, Any]] = (),
+    transforms: PathOrUrl | Sequence[Mapping[str, Any]] = (),
     max_shard_size: int | str | None = None,
     carry: Sequence[str] = (),
     drop_optimizer: bool = False,

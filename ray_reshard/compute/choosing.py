@@ -2,7 +2,6 @@
 
 import logging
 import re
-from collections.abc import Callable
 from dataclasses import replace
 
 from ray_reshard.compute.dequantize import QUANTISERS_FILES
@@ -14,52 +13,55 @@ from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.errors import UnsupportedError, some_names
 from ray_reshard.core.parameter import is_activation_scale
 from ray_reshard.core.wrappers import is_training_state
-from ray_reshard.modeling.forms import Weights
+from ray_reshard.model.bind import Weights
+from ray_reshard.model.formulas import Scope
 from ray_reshard.sharding.scales import quantization_settings
 
 log = logging.getLogger(__name__)
 
-_TOWER = re.compile(
-    r"(?<![^.])(\w*(vision|visual|audio|speech|image)\w*|vit|\w*modal_projector|mm_projector"
-    r"|connector)(?=\.)"
-)
 _KEPT = re.compile(
     r"(\w*(embed|norm|conv|router)\w*|(^|\.)(wte|wpe|shared|relative_attention_bias|pooler"
     r"|(\w+_)?head|score|classifier|gate|shared_expert_gate|eh_proj|in_proj_(a|b|ba)))(\.|$)"
     r"|^output$"
 )
-_KEPT_BLOCKS = frozenset({"embedding", "positions", "head", "score", "router"})
-_STACK = re.compile(r"\.experts\.\w+_proj$")
 _USUAL_HEAD = "lm_head"
 
 
-def default_choice(weights: Weights, is_linear: Callable[[str], bool]) -> Choice:
+def default_choice(weights: Weights) -> Choice:
     """Take the matrices of linear layers, but for those that rounding harms most."""
-    checkpoint, model = weights.checkpoint, weights.model
+    checkpoint, model, match = weights.checkpoint, weights.model, weights.match
     states = checkpoint.parameters.states
-    choice = Choice([], [], [], [])
+    choice = Choice([], [], [], [], model.scope if model else Scope({}))
     for name, tensor in checkpoint.tensors.items():
-        is_stack = tensor.ndim == 3 and _STACK.search(name) is not None
         is_matrix = tensor.ndim == 2 and name.endswith(".weight")
-        if not (is_stack or is_matrix) or name in states or is_training_state(name):
+        if not (is_matrix or tensor.ndim == 3) or name in states or is_training_state(name):
             continue
-        module, place = name.rpartition(".")[0], model and model.find(name)
-        if (tower := _TOWER.search(name)) and tower[0] not in choice.towers:
-            choice.towers.append(tower[0])
-        is_kept = _KEPT.search(module) or (place and place.block.kind in _KEPT_BLOCKS)
-        if tower or is_kept or not (tensor.dtype.is_float and tensor.size):
+        module, parameter = name.rpartition(".")[0], weights.parameter(name)
+        if not (is_matrix or parameter.kind == "experts"):
+            continue
+        if parameter.tower and parameter.tower not in choice.towers:
+            choice.towers.append(parameter.tower)
+        is_kept = (
+            parameter.tower or parameter.kind not in ("linear", "experts") or _KEPT.search(module)
+        )
+        if is_kept or not (tensor.dtype.is_float and tensor.size):
             choice.kept.append(module)
-        elif is_matrix and place and place.slot.output:
+        elif is_matrix and parameter.is_transposed:
             raise UnsupportedError(
                 f"Tensor {name!r} is stored inputs by outputs, in a Conv1D. No loader would apply "
                 "the scales of such a layer, so this model cannot be quantised."
             )
-        elif is_matrix and not is_linear(name):
-            choice.kept.append(module)
         else:
-            (choice.stacks if is_stack else choice.matrices).append(name)
+            (choice.matrices if is_matrix else choice.stacks).append(name)
     head = model.head.removesuffix(".weight") if model and model.head else _USUAL_HEAD
-    return replace(choice, kept=list(dict.fromkeys([*choice.kept, head, _USUAL_HEAD])))
+    kept = [*choice.kept, head, _USUAL_HEAD]
+    if match and match.spec.entries:  # Loaders know modules by their live names.
+        live = [weights.live_name(f"{module}.weight") for module in kept]
+        live += [
+            copy for copy, _, holds in match.spec.ties if holds is not False and "{" not in copy
+        ]
+        kept += [name.rpartition(".")[0] for name in live]
+    return replace(choice, kept=list(dict.fromkeys(kept)))
 
 
 def recipe_like(template: Checkpoint, checkpoint: Checkpoint, default: Choice) -> Recipe:

@@ -15,6 +15,7 @@ from ray_reshard.core.computed import FLOAT32, WHOLE
 from ray_reshard.core.dtypes import BY_NAME, DType
 from ray_reshard.core.errors import UnsupportedError, some_names
 from ray_reshard.core.parameter import part_name
+from ray_reshard.model.formulas import Scope
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +32,8 @@ class Choice:
     kept: list[str]
     towers: list[str]
     """The names of modules that stay with all that is in them."""
+    traits: Scope
+    """What the model's family says of it."""
 
     def without(self, names: Collection[str]) -> "Choice":
         return replace(
@@ -99,8 +102,8 @@ def _int4(checkpoint: Checkpoint, choice: Choice, dtype: DType) -> Recipe:
 
 
 def _mxfp4(checkpoint: Checkpoint, choice: Choice, dtype: DType) -> Recipe:
-    if (checkpoint.config or {}).get("model_type") == "gpt_oss":
-        return _gpt_oss(checkpoint, choice.without(choice.matrices))
+    if choice.traits.truth("mxfp4_blocks"):
+        return _mxfp4_blocks(checkpoint, choice.without(choice.matrices))
     stated = {"num_bits": 4, "type": "float", "strategy": "group", "group_size": 32}
     stated |= {"scale_dtype": "torch.uint8"}
     return _compressed(checkpoint, choice, fp4.MXFP4, "mxfp4-pack-quantized", stated)
@@ -116,7 +119,7 @@ def _nvfp4(checkpoint: Checkpoint, choice: Choice, dtype: DType) -> Recipe:
     return _compressed(checkpoint, choice, fp4.NVFP4, "nvfp4-pack-quantized", stated)
 
 
-def _gpt_oss(checkpoint: Checkpoint, choice: Choice) -> Recipe:
+def _mxfp4_blocks(checkpoint: Checkpoint, choice: Choice) -> Recipe:
     """Its loaders know MXFP4 only in the form that it was published in: the experts alone."""
     weights, shapes = [], {}
     for name in choice.stacks:
@@ -125,7 +128,7 @@ def _gpt_oss(checkpoint: Checkpoint, choice: Choice) -> Recipe:
             raise UnsupportedError(
                 f"Tensor {name!r} has {inputs} inputs, which are no groups of 32."
             )
-        weight = _as(checkpoint, name, fp4.GPT_OSS)
+        weight = _as(checkpoint, name, fp4.MXFP4_BLOCKS)
         weights.append(replace(weight, shape=(experts, outputs, inputs), transposed=True))
         shapes[weight.names["codes"]] = (experts, outputs, inputs // 32, 16)
     return Recipe(weights, {"quant_method": "mxfp4", "modules_to_not_convert": choice.kept}, shapes)
@@ -135,7 +138,7 @@ def _compressed(
     checkpoint: Checkpoint, choice: Choice, scheme: Scheme, storage: str, stated: dict[str, Any]
 ) -> Recipe:
     group, tensors = scheme.block[1] or scheme.codes.per[1], checkpoint.tensors
-    if choice.stacks and str((checkpoint.config or {}).get("model_type")).startswith("llama4"):
+    if choice.stacks and choice.traits.truth("compressed_experts_apart"):
         raise UnsupportedError(
             f"In compressed-tensors' schemes, transformers wants the experts of {checkpoint.url} "
             "one by one, and they are stacked. Use --quantize fp8."

@@ -90,7 +90,7 @@ class Checkpoint:
     paths: dict[str, tuple[str | int, ...]] = field(default_factory=dict)
     """The keys that lead to a flat name in the nested state, where it was nested."""
     side_files: dict[str, Tensor] = field(default_factory=dict)
-    """The bytes of the config, the tokenizer and their kin, by file name."""
+    """The bytes of the config, the tokenizer and the like, by file name."""
     config: dict[str, Any] | None = None
     """A Hugging Face config.json, as found, given or derived from a trainer's arguments."""
     base: Callable[[], "Checkpoint | None"] | None = None

@@ -1,6 +1,8 @@
 """Errors whose message is written for the user, who never sees their traceback."""
 
-from collections.abc import Collection
+import logging
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from itertools import islice
 
 
@@ -48,3 +50,15 @@ def some_names(names: Collection[object], most: int = 5) -> str:
     """Quote the first few names for a message, and count the rest."""
     shown = ", ".join(repr(name) for name in islice(names, most))
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Hold back the warnings of a trial, which would seem to be about the real run."""
+    logger = logging.getLogger("ray_reshard")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

@@ -10,14 +10,19 @@ from typing import Literal, NamedTuple
 from ray_reshard.core.optimizer import State, optimizer_states
 from ray_reshard.core.tensor import Tensor
 
-Kind = Literal["bias", "scale", "zero_point", "activation_scale"]
+LeafKind = Literal["bias", "scale", "zero_point", "activation_scale"]
 
-LEAVES: dict[str, Kind] = {
+# The scales of a module's inputs and outputs, and those of attention's cache.
+_OF_ACTIVATIONS = (
+    *("input_scale", "input_global_scale", "input_zero_point", "activation_scale"),
+    *("output_scale", "q_scale", "k_scale", "v_scale", "prob_scale"),
+)
+LEAVES: dict[str, LeafKind] = {
     "bias": "bias",
     "weight_scale_inv": "scale",
     "weight_scale": "scale",
     "weight_zero_point": "zero_point",
-    "input_scale": "activation_scale",
+    **dict.fromkeys(_OF_ACTIVATIONS, "activation_scale"),
     "scale": "scale",
 }
 """What `X.weight` may have beside it as `X.<leaf>`. Any other `Y` has `Y_bias`, `Y_scale`..."""
@@ -37,7 +42,7 @@ _STACK_PART = re.compile(
     r"(.*_proj)_(blocks|scales?|packed)|(.*)_scale_inv|(.*\bweight)\.\w*absmax"
 )
 _ACTIVATION_SCALE = re.compile(
-    r"(input|output|\w*activation|[qkv]|kv|prob)_((global_)?scale(_ub)?|zero_point)"
+    r"((\w+_proj_)?input|output|\w*activation|[qkv]|kv|prob)_((global_)?scale(_ub)?|zero_point)"
 )
 # peft's names, then those of torchtitan and torchtune, Megatron Bridge's, and those of diffusers.
 _ADAPTER = re.compile(
@@ -51,7 +56,7 @@ class Follower(NamedTuple):
     leaf: str
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> LeafKind:
         return LEAVES[self.leaf]
 
     @property
@@ -76,8 +81,8 @@ def follower(name: str, weights: Container[str]) -> Follower | None:
 
 
 @dataclass(frozen=True, slots=True)
-class Parameter:
-    """The names of its tensors. `role` is its place in a model's block, once one is known."""
+class Attachments:
+    """The names of the tensors that belong to one weight, and its role in a model's block."""
 
     weight: str
     followers: Mapping[str, str]
@@ -86,7 +91,7 @@ class Parameter:
     states: Mapping[str, State]
     role: str | None
 
-    def of_kind(self, *kinds: Kind) -> list[str]:
+    def of_kind(self, *kinds: LeafKind) -> list[str]:
         return [name for leaf, name in self.followers.items() if LEAVES[leaf] in kinds]
 
 
@@ -152,9 +157,9 @@ class Parameters:
                 found[name].append(name)
         return dict(found)
 
-    def of(self, weight: str, role: str | None = None) -> Parameter:
+    def of(self, weight: str, role: str | None = None) -> Attachments:
         followers, adapters, states = self._by_weight.get(weight, ({}, [], {}))
-        return Parameter(weight, followers, tuple(adapters), states, role)
+        return Attachments(weight, followers, tuple(adapters), states, role)
 
     def weights(self) -> Iterator[str]:
         followers, states = self.followers, self.states

@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 MORE_TEMPLATES = "additional_chat_templates"
 _VOCABULARIES = (
     r"tokenizer(\.[\d.]+)?\.json|tokenizer\.model(\.v\w+)?|tekken\.json|\w[\w.-]*\.(model|tiktoken|spm)"
-    r"|(entity_|target_)?vocab(-src|-tgt)?\.(json|txt|bpe)|merges\.txt|bpe\.codes|dict\.txt"
+    r"|(entity_|target_)?vocab(-src|-tgt)?\.(json|txt|bpe|bin)|merges\.txt|bpe\.codes|dict\.txt"
     r"|prophetnet\.tokenizer|(byte_maps|emoji|normalizer|word_pronunciation|word_shape)\.json"
 )
 _SETTINGS = "tokenizer_config.json"

@@ -20,6 +20,15 @@ SAVED_STATE = (
 )
 """What a trainer pickles beside the weights, and which is never the model."""
 
+WHOLE_FILES = (
+    rf"(?!({SAVED_STATE}|.*strateg.*\.ckpt)$).*\.(?i:safetensors|pth?|bin|ckpt)(\.index\.json)?"
+)
+"""Files that may hold whole tensors, and their indexes."""
+PARAMS = "params.json"
+"""The config of Mistral's and Meta's own code."""
+BACKEND_FILE = "metadata.json"
+"""Megatron says in it how a step is stored. Other programs use the name too."""
+
 # Our own files of ranks, then those of vLLM, DCP, verl, Accelerate and DeepSpeed.
 _ALWAYS_A_RANK = re.compile(
     r"/(rank-\d{5}\.(safetensors|pt)|model-(rank|pp-\d+-tp)-\d+-part-\d+\.safetensors"

@@ -1,6 +1,6 @@
-"""What a framework declares: its readers and writers, each imported only when it is used."""
+"""What a framework declares, each part imported only when it is used, and what it is asked."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from ray_reshard.containers.options import ReadOptions, WriteOptions
     from ray_reshard.core.checkpoint import Checkpoint
     from ray_reshard.core.shard import FileImage
+    from ray_reshard.model.family import Family
+    from ray_reshard.options import Options
     from ray_reshard.sharding.arrangement import Arrangement, Layout
     from ray_reshard.storage.folder import Folder
     from ray_reshard.storage.store import StoredFile
@@ -123,6 +125,15 @@ class Writer:
     """Given those, returns their `Arrangement`, if the framework has cuts of its own."""
 
     @property
+    def needs_plain_weights(self) -> bool:
+        return (self.takes_model or self.always_live) and not self.takes_quantised
+
+    @property
+    def maps_blocks(self) -> bool:
+        """Whether every tensor needs a place in one of a family's blocks."""
+        return self.takes_model and not self.always_live and bool(self.export or self.shard)
+
+    @property
     def loaded(self) -> str:
         """The paths that a loader takes for the checkpoint's, whoever wrote them."""
         return f"{self.markers}|{self.files}" if self.listed else self.markers
@@ -163,3 +174,57 @@ class Framework:
     """Its map of blocks, if it names or arranges a model's tensors in its own way."""
     saved_run: Function | None = None
     """Given a `Checkpoint` with values in this framework's spelling, returns their `Run`."""
+
+
+MODEL_AXES = frozenset({"tp", "pp", "ep"})
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """What the user asked of the tensors, with every file already read."""
+
+    options: "Options"
+    writer: Writer
+    degrees: Mapping[str, int]
+    """Those of tp, pp, ep and fsdp that were given. Empty if there is a `layout`."""
+    layout: "Layout | None"
+    family: "Family | None"
+    """The one that --model names."""
+    transforms: "tuple[list[dict[str, Any]], str]" = ([], "")
+    """The ops on the stored names, and what messages call their origin."""
+    is_live: bool = False
+    """Whether the target is to have a live model's names, and its optimizer's."""
+    averages: bool = False
+    is_mixed: bool = False
+    """Whether the sources to average differ in their names or forms, and so must be imported."""
+
+    @property
+    def takes_model(self) -> bool:
+        """Whether the target is a whole model, with no wrapper."""
+        options = self.options
+        asked = (options.names, options.part, options.into, self.is_mixed)
+        return self.writer.takes_model or any(asked)
+
+    @property
+    def writes_model(self) -> bool:
+        """Whether a loader takes the target's tensors for the model of its config."""
+        return self.writer.takes_model or self.options.names is not None
+
+    @property
+    def changes_model(self) -> bool:
+        """Whether the tensors that are written may differ from the source's in more than dtype."""
+        return self.edits_model or self.averages or self.layout is not None
+
+    def keeps_names(self, checkpoint: "Checkpoint") -> bool:
+        """Whether the source has the target framework's own names, and so is not imported."""
+        return self.writer.naming is not None and self.writer.naming == checkpoint.naming
+
+    @property
+    def edits_model(self) -> bool:
+        """Whether the arithmetic needs the weights under their model's names."""
+        options = self.options
+        return any((options.adapter, options.merge_lora, options.quantize, self.is_mixed))
+
+    @property
+    def cuts_model(self) -> bool:
+        return any(self.degrees.get(axis, 1) > 1 for axis in MODEL_AXES)

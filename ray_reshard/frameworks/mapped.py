@@ -3,17 +3,16 @@
 from pathlib import Path
 
 from ray_reshard.core.checkpoint import Checkpoint
-from ray_reshard.frameworks.framework import Framework, Naming, Writer
+from ray_reshard.frameworks.framework import Framework, Naming, Request, Writer
 from ray_reshard.frameworks.registry import writer_named
-from ray_reshard.frameworks.request import Request
 from ray_reshard.mapping import block_map
 from ray_reshard.mapping.block_map import Routes
 from ray_reshard.mapping.parameters import from_framework, to_framework
-from ray_reshard.modeling.binding import bind
-from ray_reshard.modeling.catalogue import required_family
-from ray_reshard.modeling.forms import Weights, with_branches
-from ray_reshard.modeling.model import Model
-from ray_reshard.modeling.schema import Family
+from ray_reshard.model.bind import Weights
+from ray_reshard.model.building import model_of
+from ray_reshard.model.family import Family, required_family
+from ray_reshard.model.forms import with_branches
+from ray_reshard.model.structure import Model
 
 
 def mapped_framework(name: str, blocks: Path, *, marks: str, files_of: str) -> Framework:
@@ -26,7 +25,7 @@ def mapped_framework(name: str, blocks: Path, *, marks: str, files_of: str) -> F
 
     def imported(checkpoint: Checkpoint, family: Family | None) -> Checkpoint:
         config, url = checkpoint.config, checkpoint.url
-        model = bind(family or required_family(config, url, f"Reading {name}'s names"), config)
+        model = model_of(family or required_family(config, url, f"Reading {name}'s names"), config)
         return from_framework(routes(model, url), checkpoint)
 
     def exported(weights: Weights, request: Request) -> Weights:

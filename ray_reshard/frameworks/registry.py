@@ -5,7 +5,7 @@ Of readers that know a folder by the same files, the first takes it.
 
 import re
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from ray_reshard.core.errors import UnsupportedError, UsageError, some_names
 from ray_reshard.core.plugins import plugins
@@ -31,9 +31,14 @@ from ray_reshard.frameworks.framework import (
     LayoutReader,
     Naming,
     Writer,
+    load,
 )
 from ray_reshard.frameworks.hugging_face import WHOLE_MODEL
 from ray_reshard.storage.folder import Folder
+
+if TYPE_CHECKING:
+    from ray_reshard.core.checkpoint import Checkpoint
+    from ray_reshard.storage.store import StoredFile
 
 FRAMEWORKS = [
     module.FRAMEWORK
@@ -51,6 +56,8 @@ LAYOUT_READERS = [entry for entry in _ENTRIES if isinstance(entry, LayoutReader)
 WRITERS = {entry.name: entry for entry in _ENTRIES if isinstance(entry, Writer)}
 NAMINGS = {entry.name: entry for entry in _ENTRIES if isinstance(entry, Naming)}
 
+PUBLISHING_WRITER, PUBLISHED_FORMAT = "hf", "safetensors"
+"""The target that publishes a model, and the format that its files are read as."""
 E = TypeVar("E")
 
 
@@ -141,3 +148,9 @@ def choose(folder: Folder, found: list[Found], named: str | None = None) -> Foun
 def several(folder: Folder, found: list[Found]) -> str:
     each = ", and ".join(f"one of {each}" for each in found)
     return f"{folder.url} holds {len(found)} checkpoints: {each}."
+
+
+def read_index(folder: "Folder", index: "StoredFile") -> "Checkpoint":
+    """Read the files of whole tensors that one index lists."""
+    checkpoint: Checkpoint = load("hugging_face.reading:read_index")(folder, index)
+    return checkpoint

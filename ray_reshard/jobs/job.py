@@ -94,7 +94,8 @@ def _target(
 
 def _refuse_meaningless(options: Options) -> None:
     _ = options.degrees, writer_named(options.format), options.memory_bytes, options.shard_bytes
-    parse_transforms(options.transforms, "the options")
+    if not isinstance(options.transforms, str):
+        parse_transforms(options.transforms, "the options")
     if options.dtype is not None:
         parse_dtype(options.dtype)
     if "model" not in options.files:

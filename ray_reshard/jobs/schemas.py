@@ -12,8 +12,7 @@ import msgspec
 
 from ray_reshard.frameworks.registry import WRITERS
 from ray_reshard.jobs.spec import JobSpec
-from ray_reshard.modeling.catalogue import family_names
-from ray_reshard.modeling.schema import Family, FlatKeys
+from ray_reshard.model.family import Family, FlatKeys, family_names
 from ray_reshard.ops.spec import Transform
 from ray_reshard.options import DECLARED
 from ray_reshard.sharding.spec import LayoutSpec
@@ -49,7 +48,7 @@ def _preset() -> Schema:
     schema = _with_transforms(Family, FlatKeys)
     definitions = schema["$defs"]
     family = definitions["Family"]
-    keys = {k: v for k, v in family["properties"].items() if k not in ("name", "kin")}
+    keys = {k: v for k, v in family["properties"].items() if k not in ("name", "lineage")}
     keys |= definitions.pop("FlatKeys")["properties"]
     family["properties"] = keys | {
         "extends": {"enum": family_names()},

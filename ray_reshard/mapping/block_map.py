@@ -12,19 +12,15 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from ray_reshard.core.documents import check_document, load_own_yaml
 from ray_reshard.core.errors import LayoutError, UnsupportedError
-from ray_reshard.modeling.formulas import Formula, Scope
-from ray_reshard.modeling.model import ANYTHING, Block, Model
-from ray_reshard.modeling.schema import BlockSpec, Sizes, Steps
+from ray_reshard.model.family import BlockSpec, Sizes, Steps
+from ray_reshard.model.formulas import Formula, Scope
+from ray_reshard.model.structure import ANYTHING, Block, Model, resolved_steps
 from ray_reshard.ops.spec import MapStep, Shift
 from ray_reshard.sharding.spec import Strict
 
 OWN = "/"
-_NUMBERS = ("sections", "groups", "head_size")
-_LENGTHS = {"reshape": ("from", "to"), "pad": ("from", "to"), "trim": ("from", "to")}
 
 
 class Rule(Strict, frozen=True):
@@ -107,8 +103,8 @@ class Routes:
         self.map, self.model, self.settings = block_map, model, settings
         self._values = {**settings, "blocks": [*{block.kind for block in model.blocks}]}
         self._values["stacks"] = [*{block.stack for block in model.blocks}]
-        kin = (block_map.families.get(name, {}) for name in model.family.kin)
-        self._sizes = (*kin, block_map.sizes)
+        inherited = (block_map.families.get(name, {}) for name in model.family.lineage)
+        self._sizes = (*inherited, block_map.sizes)
         self._steps: dict[int, tuple[MapStep, ...]] = {}
         self._of_kind: dict[str, dict[str, str]] = {}
         self._shifts = True
@@ -198,29 +194,5 @@ class Routes:
         return None
 
     def _resolved(self, steps: Steps, block: Block) -> tuple[MapStep, ...]:
-        scope = self.scope(block)
-
-        def number(formula: Any) -> Any:
-            if isinstance(formula, list):
-                return list(map(number, formula))
-            if isinstance(formula, str) and (size := scope.size(formula)):
-                return size
-            if isinstance(formula, str):
-                raise LayoutError(
-                    f"{self.map.name}'s form of {block.at}* depends on {scope.lacking(formula)}, "
-                    "which the config does not give. Give the model's own with --config."
-                )
-            return formula
-
-        plain = [
-            {
-                key: number(value) if key in (*_NUMBERS, *_LENGTHS.get(step["op"], ())) else value
-                for key, value in step.items()
-                if key not in ("when", "cut")
-            }
-            | ({"by": scope.value(step["by"])} if "by" in step else {})
-            for step in steps
-            if scope.truth(step.get("when", True))
-        ]
-        made = msgspec.convert(plain, list[MapStep])
+        made = resolved_steps(steps, self.scope(block), f"{self.map.name}'s form of {block.at}*")
         return tuple(step for step in made if self._shifts or not isinstance(step, Shift))

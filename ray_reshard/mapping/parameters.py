@@ -8,12 +8,11 @@ from functools import partial
 
 from ray_reshard.core.checkpoint import Checkpoint, LeftOut
 from ray_reshard.core.errors import UnsupportedError, some_names
-from ray_reshard.core.parameter import Follower, Parameter, Parameters
+from ray_reshard.core.parameter import Attachments, Follower, Parameters
 from ray_reshard.core.patterns import NUMBER
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.mapping.block_map import OWN, Route, Routes
-from ray_reshard.modeling.model import ANYTHING, Block, Model, numbered_once
-from ray_reshard.modeling.slots import renamed
+from ray_reshard.model.structure import ANYTHING, Block, Model, in_family_words, numbered_once
 from ray_reshard.ops.apply import chained
 from ray_reshard.ops.changes import Changes, Tensors, changed, with_states
 
@@ -63,9 +62,9 @@ def _with_optimizer(
     return with_states(checkpoint.tensors, of_weights, counts=False, of_moments=of_moments)
 
 
-def _by_block(model: Model, tensors: Tensors) -> dict[Block, list[Parameter]]:
+def _by_block(model: Model, tensors: Tensors) -> dict[Block, list[Attachments]]:
     parameters = Parameters(tensors)
-    found: defaultdict[Block, list[Parameter]] = defaultdict(list)
+    found: defaultdict[Block, list[Attachments]] = defaultdict(list)
     for name in parameters.weights():
         if (place := model.find(name)) and place.leaf is None:
             role = place.slot.role.replace(NUMBER, str(numbered_once(name)[1]))
@@ -101,7 +100,7 @@ def _export(checkpoint: Checkpoint, routes: Routes, tensors: Tensors) -> Changes
 def _named(route: Route, block: Block, name: str, tensor: Tensor) -> tuple[str, Tensor]:
     if name.startswith(OWN):
         return route.prefix + name.removeprefix(OWN), _unrecorded(tensor)
-    return route.prefix + renamed(name, block.names), tensor
+    return route.prefix + in_family_words(name, block.names), tensor
 
 
 def _unrecorded(tensor: Tensor) -> Tensor:
@@ -129,7 +128,7 @@ def _import(checkpoint: Checkpoint, routes: Routes, tensors: Tensors) -> Changes
         for own, results in made.items():
             if not any(name.startswith(OWN) for name in results):
                 changes[stored[own]] = {
-                    block.at + renamed(role, block.names): _unrecorded(tensor)
+                    block.at + in_family_words(role, block.names): _unrecorded(tensor)
                     for role, tensor in results.items()
                 }
             elif route.keep and _has(block, local := own.removeprefix(OWN)):

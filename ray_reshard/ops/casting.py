@@ -1,7 +1,7 @@
 """Changes of dtype. The copy kernel does the rounding."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,6 @@ from ray_reshard.core.computed import is_computed
 from ray_reshard.core.dtypes import BY_NAME, DTYPES, DType
 from ray_reshard.core.errors import UnsupportedError, UsageError
 from ray_reshard.core.parameter import Parameters
-from ray_reshard.core.patterns import FirstMatch
 from ray_reshard.core.sources import ZEROS
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.core.wrappers import may_be_training_state
@@ -23,11 +22,6 @@ _SPELLINGS = {
     "float32": ("fp32", "f32", "float"),
     "float64": ("fp64", "f64", "double"),
 }
-# Routers add these to scores that differ by less than a 16-bit float can tell.
-_ROUTER_BIASES = (
-    *("*e_score_correction_bias", "*expert_bias", "*router[._]bias"),
-    *("*moe.gate.bias", "*mlp.gate.bias", "*ffn.gate.bias"),
-)
 _CONFIG_KEYS = ("dtype", "torch_dtype")
 
 
@@ -39,10 +33,11 @@ def parse_dtype(text: str) -> DType:
     raise UsageError(f"Cannot cast to {text!r}. Choose bf16, fp16, fp32 or fp64.")
 
 
-def cast_checkpoint(checkpoint: Checkpoint, dtype: DType, keep_fp32: Sequence[str]) -> Checkpoint:
+def cast_checkpoint(
+    checkpoint: Checkpoint, dtype: DType, stays_float32: Callable[[str], bool]
+) -> Checkpoint:
     """What --dtype does: cast the weights and moments, and say so in the config."""
     tensors, states = checkpoint.tensors, checkpoint.parameters.states
-    kept = FirstMatch([*_ROUTER_BIASES, *keep_fp32])
 
     def stays(name: str) -> bool:
         state, tensor = states.get(name), tensors[name]
@@ -52,7 +47,7 @@ def cast_checkpoint(checkpoint: Checkpoint, dtype: DType, keep_fp32: Sequence[st
             else tensor.size == 1 and may_be_training_state(name)
         ):
             return True
-        return tensor.dtype.name == "float32" and kept(state.owner if state else name) is not None
+        return tensor.dtype.name == "float32" and stays_float32(state.owner if state else name)
 
     names = [name for name in castable(tensors, tensors) if not stays(name)]
     tensors = {**tensors, **{name: cast(name, tensors[name], dtype) for name in names}}

@@ -10,6 +10,7 @@ from ray_reshard.core.checkpoint import CONFIG, Checkpoint
 log = logging.getLogger(__name__)
 
 _IDLE = {"transformers_version", "_name_or_path"}
+_QUANTISATION = ("quantization_config", "compression_config")
 _MOST_NAMED = 20
 # These keys concern training, storage or decoding, and leave a forward pass as it is.
 _NOT_COMPUTED = re.compile(
@@ -88,3 +89,15 @@ def _as_computed(config: dict[str, Any]) -> dict[str, Any]:
     if config.get("use_sliding_window") is False:
         plain["sliding_window"] = None
     return plain
+
+
+def is_described_as_quantised(checkpoint: Checkpoint) -> bool:
+    return unquantised(checkpoint.config or {}) != (checkpoint.config or {})
+
+
+def unquantised(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: unquantised(value) if isinstance(value, dict) and key.endswith("_config") else value
+        for key, value in config.items()
+        if key not in _QUANTISATION or value is None
+    }

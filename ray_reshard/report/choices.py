@@ -10,7 +10,7 @@ import numpy as np
 from ray_reshard.core.arrays import Ints, Shape, ints
 from ray_reshard.core.errors import LayoutError, UnsupportedError
 from ray_reshard.core.placement import Placement
-from ray_reshard.modeling.degrees import ModelLayouts
+from ray_reshard.model.degrees import ModelLayouts
 from ray_reshard.sharding.arrangement import Arrangement
 from ray_reshard.sharding.norm_strategies import divisors
 

@@ -54,7 +54,9 @@ def varying_axes(name: str, scale: Shape, weight: Shape) -> Axes:
     first = 0 if per_row else len(weight) - len(scale)
     has_blocks = name.endswith(_BLOCK_SCALE) and len(scale) == len(weight)
     return tuple(
-        first + axis if first >= 0 and (has_blocks or length > 1) else None
+        first + axis
+        if first >= 0 and (length > 1 or (has_blocks and weight[axis] <= _USUAL_BLOCK))
+        else None
         for axis, length in enumerate(scale)
     )
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from ray_reshard.core.checkpoint import Checkpoint, Training
 from ray_reshard.core.errors import LayoutError, UnsupportedError, UsageError, some_names
 from ray_reshard.core.wrappers import is_training_state
-from ray_reshard.frameworks.request import Request
-from ray_reshard.modeling.forms import Weights
+from ray_reshard.frameworks.framework import Request
+from ray_reshard.model.bind import Weights
 from ray_reshard.ops.casting import parse_dtype
 from ray_reshard.ops.config import computing_differences
 from ray_reshard.ops.selection import without
@@ -66,7 +66,7 @@ def combined(
         _require_one_architecture([each.checkpoint for each in (weights, *others)])
         shares = checked_weights(options.weights, len(models))
         checkpoints = [each.checkpoint for each in (weights, *others)]
-        weights = replace(weights, checkpoint=average(checkpoints, shares))
+        weights = weights.holding(average(checkpoints, shares))
     return merged(weights, of_saved(adapter), dtype) if adapter else weights
 
 

@@ -6,7 +6,10 @@ from dataclasses import replace
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.errors import ReshardError
 from ray_reshard.core.wrappers import is_training_state
+from ray_reshard.frameworks.registry import PUBLISHED_FORMAT, PUBLISHING_WRITER
+from ray_reshard.model.naming import recognise
 from ray_reshard.options import Options
+from ray_reshard.stages.checking import checked
 from ray_reshard.stages.importing import imported
 from ray_reshard.stages.reading import request_of
 
@@ -26,9 +29,7 @@ def comparable(first: Checkpoint, second: Checkpoint) -> tuple[Checkpoint, Check
 
 
 def _is_published(checkpoint: Checkpoint) -> bool:
-    from ray_reshard.frameworks.hugging_face.naming import recognise
-
-    if checkpoint.format != "safetensors" or checkpoint.config is None or checkpoint.naming:
+    if checkpoint.format != PUBLISHED_FORMAT or checkpoint.config is None or checkpoint.naming:
         return False
     if checkpoint.parameters.states or any(map(is_training_state, checkpoint.tensors)):
         return False
@@ -43,7 +44,8 @@ def _as_published(checkpoint: Checkpoint, export: Checkpoint) -> Checkpoint:
     part = "text" if own != its and isinstance(text, dict) else None
     source = checkpoint if part else replace(checkpoint, config=export.config)
     try:
-        result = imported(source, request_of(Options(to="hf", part=part))).checkpoint
+        request = request_of(Options(to=PUBLISHING_WRITER, part=part))
+        result = checked(imported(source, request), request).checkpoint
     except ReshardError as error:
         log.warning("Comparing by stored names, since --to hf refuses. %s", error)
         return checkpoint

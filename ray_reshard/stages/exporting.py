@@ -4,12 +4,11 @@ import logging
 
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.errors import some_names
-from ray_reshard.frameworks.framework import load
-from ray_reshard.frameworks.request import MODEL_AXES, Request
-from ray_reshard.modeling.completeness import Completeness
-from ray_reshard.modeling.degrees import ModelLayouts
-from ray_reshard.modeling.fit import Fit
-from ray_reshard.modeling.forms import Weights
+from ray_reshard.frameworks.framework import MODEL_AXES, Request, load
+from ray_reshard.model.bind import Weights
+from ray_reshard.model.check import fitted
+from ray_reshard.model.degrees import ModelLayouts
+from ray_reshard.model.placing import Places
 from ray_reshard.ops.repacking import repacked
 from ray_reshard.sharding.arrangement import Arrangement
 from ray_reshard.sharding.rules import storage_layout
@@ -18,8 +17,6 @@ log = logging.getLogger(__name__)
 
 
 def exported(weights: Weights, request: Request) -> Weights:
-    if request.options.names:
-        weights = load("hugging_face.mapping:as_live_model")(weights, request)
     export = request.writer.export_live if request.is_live else request.writer.export
     return load(export)(weights, request) if export else weights
 
@@ -37,27 +34,21 @@ def _arranged(weights: Weights, request: Request) -> Arrangement:
         layouts = model_layouts(weights, staged=request.degrees.get("pp", 1) > 1)
         return layouts.arrange(request.degrees, head_copy=not writer.stores_global_tensors)
     if weights.model and request.degrees.keys() & MODEL_AXES and not writer.takes_model:
-        checkpoint = _merged(Fit.of(weights.model, checkpoint))
+        checkpoint = _merged(Places.of(weights.model, checkpoint))
     layout = request.layout or (storage_layout(request.degrees) if request.degrees else None)
     return layout.arrange(checkpoint) if layout else Arrangement.on_one_rank(checkpoint)
 
 
 def model_layouts(weights: Weights, *, staged: bool = False) -> ModelLayouts:
-    fit = Fit.of(weights.required_model("--tp, --pp or --ep"), weights.checkpoint)
-    layouts, completeness = ModelLayouts(fit), Completeness(fit)
-    completeness.require_counts()
-    if staged:
-        completeness.warn_of_missing_ends()
-    return layouts
+    found = Places.of(weights.required_model("--tp, --pp or --ep"), weights.checkpoint)
+    return ModelLayouts(found, fitted(found, staged=staged))
 
 
-def _merged(fit: Fit) -> Checkpoint:
+def _merged(found: Places) -> Checkpoint:
     """A degree of 1 cuts nothing, so it can keep what the model does not know."""
-    if fit.unknown:
+    if found.unknown:
         log.warning(
             "Tensor %s is unknown to %s. Nothing is cut, so it is kept as it is.",
-            *(some_names(fit.unknown), fit.model.name),
+            *(some_names(found.unknown), found.model.name),
         )
-    else:
-        Completeness(fit).require_counts()
-    return fit.trimmed()
+    return fitted(found, keeps_unknown=True)

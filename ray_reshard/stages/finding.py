@@ -18,7 +18,10 @@ from ray_reshard.core.errors import (
 from ray_reshard.core.tokenizer import GENERATION_CONFIG, is_tokenizer_file, with_end_token
 from ray_reshard.discovery import steps
 from ray_reshard.discovery.file_kinds import (
+    BACKEND_FILE,
     DESCRIPTION,
+    PARAMS,
+    WHOLE_FILES,
     is_always_a_rank,
     is_first_rank,
     is_weights,
@@ -28,10 +31,6 @@ from ray_reshard.discovery.file_kinds import (
 from ray_reshard.discovery.side_files import naming_the_rest, with_side_files
 from ray_reshard.frameworks.bare import read_bare, read_rule_layout
 from ray_reshard.frameworks.framework import FileReader
-from ray_reshard.frameworks.hugging_face import WHOLE_FILES
-from ray_reshard.frameworks.hugging_face.reading import read_index
-from ray_reshard.frameworks.megatron import BACKEND_FILE
-from ray_reshard.frameworks.mistral import PARAMS
 from ray_reshard.frameworks.native import notes
 from ray_reshard.frameworks.registry import (
     LAYOUT_READERS,
@@ -39,6 +38,7 @@ from ray_reshard.frameworks.registry import (
     checkpoints_in,
     choose,
     file_reader,
+    read_index,
     several,
 )
 from ray_reshard.sharding.arrangement import Layout

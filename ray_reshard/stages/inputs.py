@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ray_reshard.compute.adapters.files import saved_weights, with_settings
 from ray_reshard.containers.merge import joining
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.errors import IncompleteCheckpointError, UsageError
-from ray_reshard.frameworks.peft.reading import saved_weights, with_settings
-from ray_reshard.frameworks.request import Request
+from ray_reshard.frameworks.framework import Request
 from ray_reshard.options import SCHEMES, Options
 from ray_reshard.stages.reading import read
 from ray_reshard.storage.folder import Folder

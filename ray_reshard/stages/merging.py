@@ -3,6 +3,7 @@
 import logging
 from dataclasses import replace
 
+from ray_reshard.compute.adapters.files import CONFIG, SUBFOLDER, WEIGHTS, required_settings
 from ray_reshard.compute.adapters.merging import Merge, UnmatchedError
 from ray_reshard.compute.adapters.names import (
     Adapter,
@@ -17,12 +18,10 @@ from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.dtypes import DType
 from ray_reshard.core.errors import UnsupportedError, some_names
 from ray_reshard.core.tokenizer import with_trained_files
-from ray_reshard.frameworks.hugging_face import naming
-from ray_reshard.frameworks.hugging_face.types.expected import Expected, expected
-from ray_reshard.frameworks.peft import CONFIG, SUBFOLDER, WEIGHTS
-from ray_reshard.frameworks.peft.reading import required_settings
-from ray_reshard.modeling.forms import Weights
-from ray_reshard.modeling.model import Model
+from ray_reshard.model.bind import Weights
+from ray_reshard.model.naming import recognise, type_of, with_file_names, with_memory_names
+from ray_reshard.model.spec import Spec, spec_of_type
+from ray_reshard.model.structure import Model
 from ray_reshard.ops.changes import renamed
 from ray_reshard.ops.selection import without
 
@@ -80,14 +79,18 @@ def _without_adapter_files(checkpoint: Checkpoint) -> Checkpoint:
 
 def merged(weights: Weights, trained: Trained, dtype: DType | None) -> Weights:
     """An adapter has the names of the live model, which need not be those of its files."""
-    weights = Weights(_without_adapter_files(weights.checkpoint), weights.model)
-    weights, (adapter, settings) = weights.with_records_split(), trained
-    base, model = weights.checkpoint, weights.model
+    base, model, match = _without_adapter_files(weights.checkpoint), weights.model, weights.match
+    adapter, settings = trained
+    match = match if match and match.spec.entries else None
     base = with_trained_files(base, adapter.saved_with) if adapter.saved_with else base
 
     def is_turned(name: str) -> bool | None:
-        place = model and model.find(name)
-        return bool(place.slot.output) if place else None
+        parameter = weights.parameter(name)
+        # peft takes a stack for outputs by inputs, unless its module says otherwise.
+        is_told = parameter.kind != "experts" or (
+            model and model.scope.truth("declares_transposed")
+        )
+        return parameter.is_transposed if is_told else None
 
     ends = _ends(base, model)
     apart = ends.apart(base)
@@ -95,13 +98,15 @@ def merged(weights: Weights, trained: Trained, dtype: DType | None) -> Weights:
     try:
         made = Merge(apart, adapter, settings, is_turned, tied).tensors(dtype)
     except UnmatchedError:
-        if (match := naming.recognise(base)) is None:
+        if match is None:
             raise
-        ends = _ends(base := naming.with_file_names(base, match), model)
-        live = naming.with_memory_names(apart := ends.apart(base), match.expected)
+        ends = _ends(base := with_file_names(base, match), model)
+        live = with_memory_names(apart := ends.apart(base), match.spec)
         changes = Merge(live, adapter, settings, is_turned, tied).tensors(dtype)
         live = replace(live, tensors=live.tensors | changes)
-        back = naming.with_file_names(live, replace(match, wrapper="", in_memory=True)).tensors
+        back = with_file_names(live, replace(match, wrapper="", in_memory=True)).tensors
+        stored = {match.spec.in_files.respelled(name): name for name in apart.tensors}
+        back = {stored.get(name, name): tensor for name, tensor in back.items()}
         if lost := [name for name in apart.tensors if name not in back]:
             raise UnsupportedError(
                 f"{base.url} has {some_names(lost)}, which transformers would not save so. "
@@ -115,16 +120,16 @@ def merged(weights: Weights, trained: Trained, dtype: DType | None) -> Weights:
                 ) from None
         made = {n: back[n] for n, t in apart.tensors.items() if not back[n].has_same_pieces(t)}
     checkpoint = ends.with_changes(base, made, adapter, stays_tied=settings.ensure_weight_tying)
-    return Weights.of(checkpoint, model.family if model else None)
+    return weights.bound_anew(checkpoint)
 
 
 def _ends(base: Checkpoint, model: Model | None) -> Ends:
     """Without a family, the table of transformers' types knows what is tied."""
-    match, entry = None if model else naming.recognise(base), naming.type_of(base)
+    match, entry = None if model else recognise(base), type_of(base)
     if not (match and entry):
         return Ends.of(base, model)
 
-    def ties(of: Expected) -> dict[str, str]:
+    def ties(of: Spec) -> dict[str, str]:
         listed = of.ties if match.in_memory else of.ties_in_files
         named = ((match.wrapper + copy, match.wrapper + first, at) for copy, first, at in listed)
         return {
@@ -133,8 +138,8 @@ def _ends(base: Checkpoint, model: Model | None) -> Ends:
             if holds or (holds is None and copy not in base.tensors)
         }
 
-    tied = ties(match.expected)
+    tied = ties(match.spec)
     stored = {first for copy, first in tied.items() if base.tensors.keys() & {copy, first}}
-    left = ties(expected(entry, match.expected.architecture, untied(base.config or {})))
+    left = ties(spec_of_type(entry, match.spec.architecture, untied(base.config or {})))
     tied = {copy: first for copy, first in tied.items() if first in stored}
     return Ends(tied, can_part=not tied.keys() & left.keys())

@@ -17,11 +17,11 @@ from ray_reshard.core.patterns import FirstMatch
 from ray_reshard.core.sizes import counted
 from ray_reshard.core.sources import ZEROS
 from ray_reshard.core.training import NO_STATE, OptimizerState, Run, state_would_be_lost
-from ray_reshard.frameworks.framework import load
+from ray_reshard.frameworks.framework import Request, load
 from ray_reshard.frameworks.registry import FRAMEWORKS
-from ray_reshard.frameworks.request import Request
-from ray_reshard.modeling.catalogue import family_of
-from ray_reshard.modeling.forms import Weights
+from ray_reshard.model.bind import Weights
+from ray_reshard.model.family import family_of
+from ray_reshard.model.naming import type_of
 from ray_reshard.ops.resuming import without_values
 from ray_reshard.ops.selection import without
 from ray_reshard.sharding.arrangement import Arrangement
@@ -185,8 +185,6 @@ def _with_live_names(checkpoint: Checkpoint, request: Request) -> Request:
     options, writer = request.options, request.writer
     if not (writer.always_live or (options.names and writer.export_live)):
         return request
-    from ray_reshard.frameworks.hugging_face.naming import type_of
-
     states = [state for state in checkpoint.parameters.states.values() if not state.is_count]
     is_live = states and not any(state.is_master for state in states)
     if naming_of(checkpoint, request.family or family_of(checkpoint.config)):

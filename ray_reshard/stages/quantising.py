@@ -1,20 +1,18 @@
 """The edits that concern quantised weights. Their arithmetic is imported only if there are any."""
 
 import logging
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.errors import UnsupportedError
 from ray_reshard.core.parameter import is_quantised
-from ray_reshard.frameworks.request import Request
-from ray_reshard.modeling.forms import Weights
+from ray_reshard.frameworks.framework import Request
+from ray_reshard.model.bind import Weights
 from ray_reshard.ops.casting import parse_dtype
 from ray_reshard.sharding.rules import RuleLayout
 from ray_reshard.sharding.scales import quantization_settings
 
 if TYPE_CHECKING:
-    from ray_reshard.compute.recipes import Choice
     from ray_reshard.compute.schemes.scheme import Quantised
 
 log = logging.getLogger(__name__)
@@ -47,11 +45,10 @@ def _may_be_quantised(checkpoint: Checkpoint) -> bool:
 
 
 def quantized(weights: Weights, request: Request, template: Checkpoint | None) -> Weights:
-    """Branches are rounded apart, so that the bits do not depend on how the source was fused."""
+    """`template` is a quantised model to imitate."""
     from ray_reshard.compute import choosing, quantize, recipes
 
-    weights = weights.with_records_split()
-    choice = _choice(weights)
+    choice = choosing.default_choice(weights)
     if template is None:
         scheme = str(request.options.quantize).lower()
         recipe = recipes.recipe_for(scheme, weights.checkpoint, choice)
@@ -60,25 +57,7 @@ def quantized(weights: Weights, request: Request, template: Checkpoint | None) -
     checkpoint = quantize.quantize(weights.checkpoint, recipe)
     if template is not None:
         checkpoint = choosing.with_calibration(checkpoint, template)
-    return replace(weights, checkpoint=_standing_in(checkpoint, recipe.weights, request))
-
-
-def _choice(weights: Weights) -> "Choice":
-    """Loaders apply scales only in linear layers, and know modules by their live names."""
-    from ray_reshard.compute.choosing import default_choice
-    from ray_reshard.frameworks.hugging_face.naming import recognise
-
-    if (match := recognise(weights.checkpoint)) is None:
-        return default_choice(weights, lambda name: True)
-    model, wrapper = match.expected, match.wrapper
-    others = {model.names.get(pattern, pattern) for pattern in model.declared("not_linear")}
-    choice = default_choice(
-        weights, lambda name: model.in_files.find(name.removeprefix(wrapper)).pattern not in others
-    )
-    live = [model.to_memory(f"{module.removeprefix(wrapper)}.weight") for module in choice.kept]
-    live += [copy for copy, _, holds in model.ties if holds is not False and "{" not in copy]
-    kept = [*choice.kept, *(name.rpartition(".")[0] for name in live)]
-    return replace(choice, kept=list(dict.fromkeys(kept)))
+    return weights.holding(_standing_in(checkpoint, recipe.weights, request))
 
 
 def with_packed_as_floats(
@@ -92,7 +71,7 @@ def with_packed_as_floats(
 
     found, writer = recognise(checkpoint), request.writer
     packed = [weight for weight in found.weights.values() if weight.scheme.is_packed]
-    if writer.takes_model and not writer.takes_quantised:
+    if writer.needs_plain_weights:
         for name in (*(weight.weight for weight in packed), *found.opaque):
             raise UnsupportedError(
                 f"--to {writer.name} has no place for packed weights, such as {name!r} of "

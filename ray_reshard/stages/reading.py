@@ -9,14 +9,13 @@ from typing import Any
 from ray_reshard.containers.options import ReadOptions
 from ray_reshard.core.checkpoint import CONFIG, Checkpoint
 from ray_reshard.core.coverage import prove_complete
-from ray_reshard.core.documents import MAX_YAML_BYTES, check_document
+from ray_reshard.core.documents import MAX_YAML_BYTES, check_document, load_yaml
 from ray_reshard.core.errors import LayoutError, ReshardError, UsageError
+from ray_reshard.discovery.file_kinds import WHOLE_FILES
 from ray_reshard.discovery.side_files import as_side_file, read_config, warn_of_idle_globs
-from ray_reshard.frameworks.hugging_face import WHOLE_FILES
+from ray_reshard.frameworks.framework import Request
 from ray_reshard.frameworks.registry import LAYOUT_READERS, NAMINGS, writer_named
-from ray_reshard.frameworks.request import Request
-from ray_reshard.modeling.catalogue import ModelFile, named_family
-from ray_reshard.modeling.schema import Family
+from ray_reshard.model.family import Family, ModelFile, named_family
 from ray_reshard.ops.config import warn_of_differences
 from ray_reshard.options import Options
 from ray_reshard.sharding.arrangement import Layout
@@ -93,7 +92,13 @@ def request_of(options: Options, *, averages: bool = False) -> Request:
     writer = writer_named(options.format)
     layout = _target_layout(options)
     request = Request(
-        options, writer, options.degrees, layout, given_family(options), averages=averages
+        options,
+        writer,
+        options.degrees,
+        layout,
+        given_family(options),
+        _transforms(options),
+        averages=averages,
     )
     if options.names and (request.cuts_model or writer.export or writer.shard or options.fuse):
         raise UsageError(
@@ -102,7 +107,7 @@ def request_of(options: Options, *, averages: bool = False) -> Request:
         )
     if options.into and (options.config or options.part):
         raise UsageError("--into gives the config and names the part. Drop --config and --part.")
-    if options.quantize is not None and writer.takes_model and not writer.takes_quantised:
+    if options.quantize is not None and writer.needs_plain_weights:
         raise UsageError(f"--to {writer.name} holds no quantised weights. Use --to hf or ranks.")
     if writer.takes_adapter and request.edits_model:
         raise UsageError(f"--to {writer.name} writes an adapter, and neither merges nor quantises.")
@@ -149,3 +154,14 @@ def _target_layout(options: Options) -> Layout | None:
     if options.layout is None:
         return None
     return read_layout(_layout_file(options.layout, "--layout", options))
+
+
+def _transforms(options: Options) -> tuple[list[dict[str, Any]], str]:
+    """A file has the list alone, or under the key that it has in a layout file."""
+    if not isinstance(options.transforms, str):
+        return options.transforms, "the options"
+    file = find_file(options.transforms, "--transforms", options.source_storage)
+    document = load_yaml(file.read_all(MAX_YAML_BYTES), file.url, LayoutError)
+    if isinstance(document, dict) and document.keys() == {"transforms"}:
+        document = document["transforms"]
+    return check_document(document, list[dict[str, Any]], file.url, LayoutError), file.url

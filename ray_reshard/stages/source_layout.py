@@ -5,10 +5,9 @@ from dataclasses import replace
 
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.tensor import Fusion
-from ray_reshard.modeling.binding import bind
-from ray_reshard.modeling.catalogue import family_of
-from ray_reshard.modeling.completeness import Completeness
-from ray_reshard.modeling.fit import Fit
+from ray_reshard.model.building import model_of
+from ray_reshard.model.check import require_counted_experts
+from ray_reshard.model.family import family_of
 from ray_reshard.ops.apply import undo
 from ray_reshard.ops.spec import parse_transforms
 from ray_reshard.sharding.rules import RuleLayout
@@ -31,9 +30,7 @@ def undo_source_layout(checkpoint: Checkpoint, layout: RuleLayout) -> Checkpoint
         checkpoint = replace(checkpoint, tensors=tensors)
     has_experts = any(map(_EXPERT.search, checkpoint.tensors))
     if has_experts and (family := family_of(checkpoint.config)):
-        Completeness(
-            Fit.of(bind(family, checkpoint.config, checkpoint), checkpoint)
-        ).require_experts()
+        require_counted_experts(model_of(family, checkpoint.config, checkpoint), checkpoint)
     return checkpoint
 
 

@@ -1,4 +1,4 @@
-"""S3 and its kin: ranged reads pinned to an ETag, and multipart uploads."""
+"""S3 and stores like it: ranged reads pinned to an ETag, and multipart uploads."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress

@@ -7,7 +7,7 @@ import warnings
 import msgspec
 import transformers
 
-from ray_reshard.frameworks.hugging_face.types.table import FOLDER
+from ray_reshard.model.table import FOLDER
 from scripts.type_table.entry import as_text, make_entry
 from tests.support.tiny_models import MAIN_CLASSES
 

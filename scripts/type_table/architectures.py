@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedModel
 
-from ray_reshard.frameworks.hugging_face.types.table import LABELS, Architecture, Tie, renamed
+from ray_reshard.model.table import LABELS, Architecture, TiedPair, with_longest_start
 from scripts.type_table.conditions import UNKNOWN
 from scripts.type_table.conversions import Conversions, InexpressibleError
 from scripts.type_table.observing import observe
@@ -87,9 +87,10 @@ def _described(observations, base, patterns, known, ties, renames, encode):
     except InexpressibleError:
         own_renames = renames
     inherits = not (move.strip or move.add) and all(
-        renamed(renames, pattern) == renamed(own_renames, pattern) for pattern in conversions.names
+        with_longest_start(renames, pattern) == with_longest_start(own_renames, pattern)
+        for pattern in conversions.names
     )
-    own_ties = [Tie(copy, *tie) for copy, tie in Patterns(observations).ties() if tie]
+    own_ties = [TiedPair(copy, *tie) for copy, tie in Patterns(observations).ties() if tie]
     return Architecture(
         move.strip,
         move.add,

@@ -4,7 +4,7 @@ import re
 from functools import cache
 from itertools import filterfalse
 
-from ray_reshard.frameworks.hugging_face.types.values import Values
+from ray_reshard.model.formulas import Values
 
 UNKNOWN = "?"
 _MOST_TERMS = 4

@@ -6,26 +6,60 @@ from itertools import takewhile
 
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
+    GroupWeightRename,
     PrefixChange,
     WeightConverter,
+    WeightRenaming,
     apply_converters,
     apply_renamings,
 )
 
-from ray_reshard.frameworks.hugging_face.types.table import renamed
+from ray_reshard.model.table import with_longest_start
 
-# Saving Kimi K2.5 does not undo the renames that loading it makes.
+# Where `save_pretrained` does not undo the renames of loading, it writes names that no published
+# model has, and that vLLM does not load. These are the beginnings that differ, replaced in order.
 _MISSAVED = {
     "kimi_k25": {
         "language_model.model.blocks.": "language_model.model.layers.",
         "model.mm_projector.pre_norm.": "mm_projector.pre_norm.",
         "vision_tower.encoder.patch_embed.proj.": "vision_tower.patch_embed.proj.",
-    }
+    },
+    "kimi_linear": {
+        f"model.layers.{{i}}.block_sparse_moe.{role}_proj.": f"model.layers.{{i}}.mlp.{role}_proj."
+        for role in ("gate", "up", "down")
+    },
+    "deepseek_v4": {
+        "model.embed_tokens.": "embed.",
+        **{f"model.hc_head.hc_{role}": f"hc_head_{role}" for role in ("fn", "base", "scale")},
+        "model.layers.{i}.attn.norm.": "layers.{i}.attn.kv_norm.",
+        "model.": "",
+    },
 }
 
 
 class InexpressibleError(Exception):
     """Our ops cannot say what transformers does."""
+
+
+def loading(model):
+    """Return the renames that `from_pretrained` makes, for the table's `loads`."""
+    found = []
+    for step in get_model_conversion_mapping(model, add_legacy=False):
+        if type(step) not in (WeightRenaming, PrefixChange, GroupWeightRename):
+            continue
+        scopes = [""]
+        if step.scope_prefix is not None:
+            base, scope = (
+                f"{p}." if p else "" for p in (step.base_model_prefix, step.scope_prefix)
+            )
+            scopes = list(dict.fromkeys([base + scope, scope]))
+        texts = {}
+        for at, source in enumerate(step.source_patterns):
+            regex = source.replace("*.", r".*\.") + r"(?!\w)" * source[-1].isalnum()
+            texts[regex] = step.target_patterns[at if isinstance(step, GroupWeightRename) else 0]
+        found.append((scopes, texts))
+    prefix = model.base_model_prefix
+    return {"loads": found, "base_prefix": f"{prefix}."} if found and prefix else {"loads": found}
 
 
 class Conversions:
@@ -80,18 +114,21 @@ class Conversions:
         for old in sorted(shortest, key=lambda old: (len(shortest[old][0]), old)):
             rules.setdefault(*shortest[old])
         for _ in range(20):
-            wrong = [old for old, new in self.names.items() if renamed(rules, old) != new]
+            wrong = [
+                old for old, new in self.names.items() if with_longest_start(rules, old) != new
+            ]
             if not wrong:
                 return {old: new for old, new in sorted(rules.items()) if old or new}
             for old in wrong:
                 start, new = shortest[old]
-                while (start != old and renamed(rules | {start: new}, old) != self.names[old]) or (
-                    start != old and rules.get(start, new) != new
-                ):
+                while (
+                    start != old
+                    and with_longest_start(rules | {start: new}, old) != self.names[old]
+                ) or (start != old and rules.get(start, new) != new):
                     part = old[len(start) :].split(".")[0]
                     part += "." if start + part != old else ""
                     start, new = start + part, new + part
-                if renamed(rules, old) != self.names[old]:
+                if with_longest_start(rules, old) != self.names[old]:
                     rules[start] = new
         raise InexpressibleError("its renames follow no rule")
 
@@ -101,7 +138,7 @@ class Conversions:
         new = self._pattern(like, apply_renamings(name, renamings), stacked)
         for wrong, published in self._corrections.items():
             if new.startswith(wrong):
-                new, self.missaved[wrong] = published + new.removeprefix(wrong), published
+                new, self.missaved = published + new.removeprefix(wrong), self._corrections
         if self.names.setdefault(old, new) != new:
             raise InexpressibleError(f"it renumbers {old}")
 

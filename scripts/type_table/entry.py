@@ -6,11 +6,11 @@ import re
 from torch import nn
 from transformers import PreTrainedModel
 
-from ray_reshard.frameworks.hugging_face.types.table import Architecture, ModelType, Part, Tie
-from ray_reshard.frameworks.hugging_face.types.values import keys_of
+from ray_reshard.model.formulas import keys_of
+from ray_reshard.model.table import Architecture, ModelType, Submodel, TiedPair
 from scripts.type_table import conditions
 from scripts.type_table.architectures import other_classes
-from scripts.type_table.conversions import Conversions, InexpressibleError
+from scripts.type_table.conversions import Conversions, InexpressibleError, loading
 from scripts.type_table.observing import observe
 from scripts.type_table.patterns import Patterns
 from scripts.type_table.probing import probe
@@ -79,7 +79,7 @@ def make_entry(model_type):
     observations = [base, *probe(base), *filter(None, [full_size])]
     patterns = Patterns(observations)
     tied = list(patterns.ties())
-    ties = [Tie(copy, *tie) for copy, tie in tied if tie]
+    ties = [TiedPair(copy, *tie) for copy, tie in tied if tie]
     tensors = [
         (pattern, axes, _shared(pattern, condition) if (pattern, None) in tied else condition)
         for pattern, axes, condition in patterns.tensors()
@@ -106,6 +106,7 @@ def make_entry(model_type):
         lists,
         ties,
         **saving,
+        **loading(base.model),
         not_linear=_not_linear(patterns),
         **_declared(observations),
         **_parts(observations),
@@ -182,7 +183,7 @@ def _parts(observations):
             path = isinstance(module, PreTrainedModel) and module.config.__dict__.get("_traced_at")
             if path and not prefix.startswith(tuple(inside)) and not re.search(r"\.\d", prefix):
                 inside.append(f"{prefix}.")
-                part = parts.setdefault(path[:-1], Part(module.config.model_type, {}))
+                part = parts.setdefault(path[:-1], Submodel(module.config.model_type, {}))
                 part.prefixes[f"{prefix}."] = type(module).__name__
     return {"parts": parts, "text": "text_config" if "text_config" in parts else None}
 
@@ -225,8 +226,8 @@ def as_text(document):
         if key in ("classes", "tensors", "lists", "renames"):
             entries = (f" {compact(name)}:{compact(entry)}" for name, entry in value.items())
             lines.append(f'"{key}":{{\n' + ",\n".join(entries) + "}")
-        elif key == "ops":
-            lines.append('"ops":[\n' + ",\n".join(f" {compact(op)}" for op in value) + "]")
+        elif key in ("ops", "loads"):
+            lines.append(f'"{key}":[\n' + ",\n".join(f" {compact(op)}" for op in value) + "]")
         else:
             lines.append(f'"{key}":{compact(value)}')
     return "{" + ",\n".join(lines) + "}\n"

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 import ray_reshard
 from ray_reshard import ReshardError
 from tests.support.tiny_models import TOKENS, logits, tiny_model
-from tests.support.type_sweep import assert_same, save_state, saved_tensors
+from tests.support.type_sweep import as_published, assert_same, save_state, saved_tensors
 
 ROPE = {"rope_type": "default", "rope_theta": 100.0}
 GLM_ROPE = {
@@ -101,7 +101,7 @@ def test_float32_state_with_the_config_of_its_bfloat16_base(saved, tmp_path, cap
     assert_same(load(publish(state, config=base, dtype="float32")).state_dict(), model.state_dict())
     assert "will cast" not in caplog.text
     assert load(publish(state, config=base)).dtype == torch.bfloat16
-    assert "Give --dtype float32 to correct the config" in caplog.text
+    assert "--dtype fp32 to correct the config" in caplog.text
 
 
 def test_a_composite_model_with_other_parts_than_the_usual(saved, tmp_path):
@@ -214,6 +214,7 @@ def test_a_cast_spares_what_transformers_keeps_in_float32(model_type, dtype, sav
     model = tiny_model(model_type)
     base = saved(model)
     expected = saved_tensors(saved(load(base, dtype=getattr(torch, dtype)), "cast"))
+    expected = as_published(model_type, expected)
     actual = saved_tensors(publish(base, dtype=dtype))
     # Routers' biases are spared in every model.
     names = [name for name in expected if "router.bias" not in name]

@@ -6,16 +6,11 @@ import random
 import pytest
 import transformers
 
-from ray_reshard.frameworks.hugging_face.types.checking import Findings
-from ray_reshard.frameworks.hugging_face.types.expected import expected
-from ray_reshard.frameworks.hugging_face.types.table import (
-    FOLDER,
-    TRANSFORMERS,
-    find_type,
-    type_names,
-)
-from ray_reshard.modeling.binding import bind
-from ray_reshard.modeling.catalogue import family_of
+from ray_reshard.model.building import model_of
+from ray_reshard.model.family import family_of
+from ray_reshard.model.findings import Findings
+from ray_reshard.model.spec import spec_of_type
+from ray_reshard.model.table import FOLDER, TRANSFORMERS, find_type, type_names
 from scripts.type_table.__main__ import entry_text
 from tests.support.tiny_models import MAIN_CLASSES, tiny_config
 from tests.support.type_sweep import KNOWN_FAILURES, check_type, check_variants
@@ -50,9 +45,9 @@ def test_a_trainers_state_is_published_as_transformers_saves_it(model_type, tmp_
 )
 def test_a_family_has_the_tensors_of_its_entry(model_type):
     config = json.loads(tiny_config(model_type).to_json_string())
-    model = expected(find_type(model_type), MAIN_CLASSES[model_type], config)
+    model = spec_of_type(find_type(model_type), MAIN_CLASSES[model_type], config)
     wanted = Findings(model, {}).missing()
-    family = bind(family_of(config), config)
+    family = model_of(family_of(config), config)
     assert [name for name in wanted if not family.find(name)] == []
     for name, (template, _) in wanted.items():
         lengths = family.find(name).slot.shape

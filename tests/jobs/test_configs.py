@@ -95,7 +95,7 @@ def validator(kind):
     [
         ("job", "configs"),
         ("layout", "configs/layouts"),
-        ("preset", "ray_reshard/modeling/families"),
+        ("preset", "ray_reshard/model/families"),
     ],
 )
 def test_the_schemas_accept_our_files(kind, folder):

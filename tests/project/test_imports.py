@@ -4,6 +4,7 @@ import ast
 from pathlib import Path
 
 import ray_reshard
+from ray_reshard.frameworks.registry import FRAMEWORKS, WRITERS
 
 PACKAGE = Path(ray_reshard.__file__).parent
 MAY_IMPORT = {
@@ -11,15 +12,15 @@ MAY_IMPORT = {
     "options": {"core", "planner"},
     "sharding": {"core"},
     "ops": {"core", "sharding"},
-    "modeling": {"core", "sharding", "ops"},
-    "compute": {"core", "sharding", "ops", "modeling"},
+    "model": {"core", "sharding", "ops", "storage", "containers"},
+    "compute": {"core", "sharding", "ops", "storage", "model"},
     "storage": {"core"},
     "containers": {"core", "sharding", "storage"},
     "discovery": {"core", "storage", "containers"},
-    "mapping": {"core", "sharding", "ops", "modeling"},
+    "mapping": {"core", "sharding", "ops", "model"},
     "planner": {"core"},
     "runtime": {"core", "sharding", "compute", "planner", "storage"},
-    "report": {"core", "sharding", "planner", "modeling"},
+    "report": {"core", "sharding", "planner", "model"},
 }
 MAY_IMPORT["frameworks"] = MAY_IMPORT.keys() - {"planner", "runtime", "report"}
 MAY_IMPORT["stages"] = {*MAY_IMPORT["frameworks"], "frameworks"}
@@ -62,3 +63,51 @@ def test_no_framework_or_unpickler_is_imported_and_ray_stays_in_its_adapters():
 
 def test_every_public_name_exists():
     assert all(getattr(ray_reshard, name).__name__ == name for name in ray_reshard.__all__)
+
+
+def texts(file):
+    """Yield the names and the strings of a module's code, but not its comments or docstrings."""
+    tree = ast.parse(file.read_text())
+    documents = {id(node.value) for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+    for node in ast.walk(tree):
+        if (
+            isinstance(node, ast.Constant)
+            and isinstance(node.value, str)
+            and id(node) not in documents
+        ):
+            yield node.value
+        yield from (getattr(node, key, None) or "" for key in ("id", "attr", "name"))
+
+
+def test_no_stage_names_a_framework():
+    names = {framework.name for framework in FRAMEWORKS} | WRITERS.keys()
+    names -= {"native", "ranks"}  # Our own.
+    stages = [PACKAGE / "pipeline.py", *PACKAGE.glob("stages/*.py")]
+    named = [
+        (file.name, text)
+        for file in stages
+        for text in texts(file)
+        if text.partition(".")[0] in names
+    ]
+    imported = [
+        (str(path), name[2])
+        for path, name in imports()
+        if PACKAGE / path in stages and name[1:2] == ["frameworks"] and name[2] in names
+    ]
+    assert (named, imported) == ([], [])
+
+
+def test_no_python_branches_on_a_family():
+    """Mistral's own files are a framework too, which has the name of a family."""
+    families = {file.stem for file in PACKAGE.glob("model/families/*.yaml")}
+    families |= {file.stem for file in PACKAGE.glob("model/types/*_*.json")}
+    own = [
+        f for f in PACKAGE.rglob("*.py") if f.parent.name != "mistral" and f.name != "registry.py"
+    ]
+    named = [
+        (str(file.relative_to(PACKAGE)), text)
+        for file in own
+        for text in texts(file)
+        if text.lower().strip("_") in families or "gpt_oss" in text.lower()
+    ]
+    assert named == []

@@ -130,7 +130,7 @@ def _feed_forward(layer, x, config, ep_rank, tp_rank):
 
 
 def decoder_logits(files, config, tokens, *, tp=1, ep=1):
-    """Llama and its kin, dense or with experts."""
+    """Llama and its like, dense or with experts."""
     ranks = [Rank(file) for file in files]
     stages = [ranks[first : first + ep * tp] for first in range(0, len(ranks), ep * tp)]
     attention = _latent_attention if config.model_type == "deepseek_v3" else _attention

@@ -22,7 +22,7 @@ import ray_reshard
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.dtypes import BY_NAME
 from ray_reshard.core.tensor import Tensor
-from ray_reshard.frameworks.hugging_face.types.table import find_type, type_names
+from ray_reshard.model.table import find_type, type_names
 from ray_reshard.options import Options
 from ray_reshard.stages.importing import imported
 from ray_reshard.stages.reading import request_of
@@ -42,6 +42,18 @@ WRAPPERS = ("policy.", "state_dict.model.", "_forward_module.model.", "model.", 
 def saved_tensors(folder):
     files = sorted(Path(folder).glob("*.safetensors"))
     return {name: tensor for file in files for name, tensor in load_file(file).items()}
+
+
+def as_published(model_type, saved):
+    """For the few types that save_pretrained writes under other names than their publishers."""
+
+    def published(name):
+        for wrong, right in find_type(model_type).missaved.items():
+            if match := re.match(re.escape(wrong).replace(r"\{i\}", r"(\d+)"), name):
+                return right.format(i=[*match.groups(), ""][0]) + name[match.end() :]
+        return name
+
+    return {published(name): tensor for name, tensor in saved.items()}
 
 
 def save_state(state, folder, wrapper=""):
@@ -71,8 +83,7 @@ def check_type(model_type, folder):
     save_state(state, folder / "dcp", wrapper)
     ray_reshard.convert(folder / "dcp", folder / "hf", to="hf", config=config)
     saved = saved_tensors(folder / "saved")
-    for wrong, published in find_type(model_type).missaved.items():
-        saved = {name.replace(wrong, published): tensor for name, tensor in saved.items()}
+    saved = as_published(model_type, saved)
     assert_same(saved_tensors(folder / "hf"), saved)
     assert json.loads((folder / "hf" / "config.json").read_text()) == json.loads(config.read_text())
 

@@ -1,4 +1,4 @@
-"""Sources and layouts that would give a plausible but wrong model, and their harmless kin."""
+"""Sources and layouts that would give a plausible but wrong model, and their harmless likes."""
 
 import ml_dtypes
 import numpy as np

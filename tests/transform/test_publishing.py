@@ -9,7 +9,7 @@ import pytest
 
 import ray_reshard
 from ray_reshard.core.errors import LayoutError, ReshardError, UsageError
-from ray_reshard.frameworks.hugging_face.types.table import find_type, type_names
+from ray_reshard.model.table import find_type, type_names
 from tests.support.models import arrays, llama, mixture
 from tests.support.shared import shared_path
 from tests.support.tensors import assert_same_bits, load_whole, random_bits

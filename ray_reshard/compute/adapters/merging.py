@@ -139,8 +139,8 @@ class Merge:
             shape = self._base.tensors[self._names[self._stacks[other]]].shape[1:]
             if shape[0] != shape[1]:
                 return shape != self._product(other)
-        if (self._base.config or {}).get("model_type") == "gpt_oss":
-            return True  # Its experts are square as published, and declare how they lie.
+        if self._is_turned(self._names[self._stacks[module]]):
+            return True
         parent = plain(module)
         first, last = (
             self._names.get(f"{parent}.{leaf}") for leaf in ("gate_up_proj", "down_proj")

@@ -9,8 +9,8 @@ from ray_reshard.core.checkpoint import Checkpoint, Comparison
 from ray_reshard.core.errors import UnsupportedError
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.core.tokenizer import is_tokenizer_file
-from ray_reshard.modeling.forms import tied_names
-from ray_reshard.modeling.model import Model
+from ray_reshard.model.forms import tied_names
+from ray_reshard.model.structure import Model
 from ray_reshard.ops.config import with_config
 
 log = logging.getLogger(__name__)

@@ -29,7 +29,7 @@ NVFP4 = Scheme(
     Part("weight_scale", BY_NAME["float8_e4m3fn"], (1, 16)),
     global_scale=Part("weight_global_scale", FLOAT32, TENSOR_WIDE),
 )
-GPT_OSS = replace(
+MXFP4_BLOCKS = replace(
     MXFP4, codes=Part("weight_blocks", BYTE, (1, 2)), scale=Part("scales", BYTE, _MX_BLOCK)
 )
 
@@ -47,16 +47,16 @@ def recognise_packed(module: Module) -> Quantised:
     return module.quantised(scheme, _unpacked(module["weight_packed"].shape))
 
 
-def recognise_gpt_oss(module: Module) -> Quantised:
+def recognise_blocks(module: Module) -> Quantised:
     blocks = module["weight_blocks"]
     if blocks.dtype != BYTE or blocks.ndim != 4 or blocks.shape[-1] != 16:
         raise MisfitError("it is not experts by rows by blocks of 16 bytes")
     experts, rows, groups, _ = blocks.shape
-    scheme = replace(GPT_OSS, scale=module.part("scales", _MX_BLOCK))
+    scheme = replace(MXFP4_BLOCKS, scale=module.part("scales", _MX_BLOCK))
     return module.quantised(scheme, (experts, rows, 32 * groups), transposed=True)
 
 
-def recognise_deepseek(module: Module) -> Quantised:
+def recognise_in_int8(module: Module) -> Quantised:
     """Its experts lie in an int8 `weight`, in a model that is otherwise fp8."""
     codes, scale = module.part("weight", (1, 2)), module.part(scale_leaf(module), _MX_BLOCK)
     scheme = replace(MXFP4, codes=codes, scale=scale, exponents="up")

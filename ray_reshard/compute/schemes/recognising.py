@@ -65,7 +65,7 @@ def _recogniser(module: Module, names: list[str]) -> Callable[[Module], Quantise
         is_bytes = module["weight_packed"].dtype == BYTE
         return fp4.recognise_packed if is_bytes else compressed_tensors.recognise
     if "weight_blocks" in module and module["weight_blocks"].dtype == BYTE:
-        return fp4.recognise_gpt_oss
+        return fp4.recognise_blocks
     if "weight" not in module or not is_quantised(module["weight"]):
         is_plain = set(names) <= {module.name(leaf) for leaf in _ORDINARY}
         return None if is_plain and ("weight" in module or not module.settings) else unknown
@@ -74,7 +74,7 @@ def _recogniser(module: Module, names: list[str]) -> Callable[[Module], Quantise
     if names == [module.weight] and not module.settings:
         return None
     if dtype == bytewise.INT8:
-        return fp4.recognise_deepseek if module.method == "fp8" else bytewise.recognise
+        return fp4.recognise_in_int8 if module.method == "fp8" else bytewise.recognise
     return unknown
 
 

@@ -19,8 +19,8 @@ from ray_reshard.core.training import (
     count_in,
     usual_step,
 )
-from ray_reshard.frameworks.request import Request
-from ray_reshard.modeling.forms import Weights
+from ray_reshard.frameworks.framework import Request
+from ray_reshard.model.bind import Weights
 from ray_reshard.ops.resuming import (
     TrainingState,
     groups_in_words,

@@ -1,12 +1,9 @@
 """Whole tensors in safetensors files, as Hugging Face keeps them."""
 
-from ray_reshard.discovery.file_kinds import SAVED_STATE
+from ray_reshard.discovery.file_kinds import WHOLE_FILES
 from ray_reshard.frameworks.framework import FileReader, FolderReader, Framework, Writer
 
 WHOLE_MODEL = "hugging_face.reading:read_folder"
-WHOLE_FILES = (
-    rf"(?!({SAVED_STATE}|.*strateg.*\.ckpt)$).*\.(?i:safetensors|pth?|bin|ckpt)(\.index\.json)?"
-)
 
 _PART = r"-\d+-of-\d+"
 _WRITE = "hugging_face.files:write"
@@ -28,13 +25,13 @@ FRAMEWORK = Framework(
         Writer("safetensors", _WRITE, files=_FILES, markers=_MARKERS, sharded=False),
         Writer(
             "hf",
-            "hugging_face.files:write_model",
+            _WRITE,
             files=_FILES,
             markers=_MARKERS,
             sharded=False,
             takes_model=True,
             takes_quantised=True,
-            accept="hugging_face.mapping:accept",
+            accept="hugging_face.files:accept",
         ),
     ),
 )

@@ -1,12 +1,19 @@
 """One safetensors file, or several with an index."""
 
+from typing import TYPE_CHECKING
+
 from ray_reshard.containers.index import index_text, shard_groups
 from ray_reshard.containers.options import WriteOptions
 from ray_reshard.containers.safetensors import file_image, read_header
 from ray_reshard.core.checkpoint import Checkpoint
+from ray_reshard.core.errors import UsageError
 from ray_reshard.core.shard import FileImage
+from ray_reshard.frameworks.framework import Request
 from ray_reshard.sharding.arrangement import Arrangement
 from ray_reshard.storage.store import StoredFile
+
+if TYPE_CHECKING:
+    from ray_reshard.model.bind import Weights
 
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -30,9 +37,10 @@ def write(arrangement: Arrangement, options: WriteOptions) -> list[FileImage]:
     return [*map(file_image, files, files.values()), index]
 
 
-def write_model(arrangement: Arrangement, options: WriteOptions) -> list[FileImage]:
-    # Plain files need not import the table of types.
-    from ray_reshard.frameworks.hugging_face.configs import warn_of_dtype
-
-    warn_of_dtype(arrangement.checkpoint)
-    return write(arrangement, options)
+def accept(weights: "Weights", request: Request) -> None:
+    model = weights.model
+    if request.options.fuse not in (None, bool(model and model.family.stored_fused)):
+        raise UsageError(
+            f"--to {request.writer.name} decides which branches are fused. Drop --fuse or "
+            "--unfuse, or use --to safetensors."
+        )

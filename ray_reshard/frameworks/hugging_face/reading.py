@@ -15,9 +15,8 @@ from ray_reshard.core.errors import (
     UnsupportedError,
     some_names,
 )
-from ray_reshard.discovery.file_kinds import series_of, stated_step
+from ray_reshard.discovery.file_kinds import WHOLE_FILES, series_of, stated_step
 from ray_reshard.discovery.steps import by_step, latest_whole
-from ray_reshard.frameworks.hugging_face import WHOLE_FILES
 from ray_reshard.frameworks.registry import file_reader
 from ray_reshard.storage.folder import Folder, is_inside
 from ray_reshard.storage.store import StoredFile

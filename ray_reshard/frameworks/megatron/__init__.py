@@ -8,7 +8,6 @@ BLOCKS = Path(__file__).with_name("blocks.yaml")
 TRACKER = "latest_checkpointed_iteration.txt"
 LATEST_STATE = "latest_train_state.pt"
 TRAINER_FILES = r"run_config\.yaml|train_state\.pt|tokenizer/\w[\w.-]*"
-BACKEND_FILE = "metadata.json"
 RANK_FOLDER = r"mp_rank_(\d{1,6}(?:_\d{1,6}){0,2})"
 _TRACKERS = r"latest_checkpointed_iteration\.txt|latest_train_state\.pt"
 _STEP = r"(release|iter_\d+)/"

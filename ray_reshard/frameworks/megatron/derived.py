@@ -13,7 +13,7 @@ from ray_reshard.frameworks.megatron.keys import EMBEDDING, INDEXER, Key
 from ray_reshard.frameworks.megatron.parts import Part, shown_by
 from ray_reshard.frameworks.megatron.settings import Derivation, settings
 from ray_reshard.frameworks.megatron.storing import Slices
-from ray_reshard.modeling.formulas import Scope
+from ray_reshard.model.formulas import Scope
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ def derivation_for(args: Arguments, slices: Slices) -> Derivation:
 
 def config_of(trained: Trained, saved: dict[str, Any]) -> dict[str, Any]:
     """Return a config for the family that the tensors were found to fit."""
-    model_type = trained.routes.model.family.kin[0]
+    model_type = trained.routes.model.family.lineage[0]
     derivation = next(d for d in settings().configs if d.model_type == model_type)
     config = trained.facts | _structure(trained, derivation)
     config |= _particulars(trained, derivation, saved)

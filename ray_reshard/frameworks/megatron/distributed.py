@@ -12,7 +12,8 @@ from ray_reshard.containers.torch.zip_reader import Archive
 from ray_reshard.core.checkpoint import Checkpoint, Training
 from ray_reshard.core.documents import parse_json
 from ray_reshard.core.errors import DamagedCheckpointError, UnsupportedError
-from ray_reshard.frameworks.megatron import BACKEND_FILE, common, optimizer, run_config
+from ray_reshard.discovery.file_kinds import BACKEND_FILE
+from ray_reshard.frameworks.megatron import common, optimizer, run_config
 from ray_reshard.frameworks.megatron.keys import ARGUMENTS, COMMON_FILE, COMMON_ITEM, NAMING
 from ray_reshard.frameworks.megatron.trainer_files import with_trainer_files
 from ray_reshard.storage.folder import Folder

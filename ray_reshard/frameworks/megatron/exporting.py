@@ -13,8 +13,8 @@ from ray_reshard.frameworks.megatron.storing import Slices
 from ray_reshard.mapping import block_map
 from ray_reshard.mapping.block_map import Routes
 from ray_reshard.mapping.parameters import shared_weights, to_framework
-from ray_reshard.modeling.forms import with_branches
-from ray_reshard.modeling.model import Model
+from ray_reshard.model.forms import with_branches
+from ray_reshard.model.structure import Model
 
 log = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ from ray_reshard.frameworks.megatron.facts import of_language_model
 from ray_reshard.frameworks.megatron.keys import EMBEDDING, HEAD, INDEXER, Key
 from ray_reshard.frameworks.megatron.storing import Slices
 from ray_reshard.mapping.block_map import Routes
-from ray_reshard.modeling.formulas import Formula
-from ray_reshard.modeling.schema import Sizes
+from ray_reshard.model.family import Sizes
+from ray_reshard.model.formulas import Formula
 from ray_reshard.sharding.spec import Strict
 
 # The trainer's defaults, which need no flag.

@@ -27,10 +27,9 @@ from ray_reshard.frameworks.megatron.storing import Slices
 from ray_reshard.mapping import block_map
 from ray_reshard.mapping.block_map import Routes
 from ray_reshard.mapping.parameters import from_framework, shared_weights
-from ray_reshard.modeling.binding import bind
-from ray_reshard.modeling.catalogue import named_family, required_family
-from ray_reshard.modeling.model import Model
-from ray_reshard.modeling.schema import Family
+from ray_reshard.model.building import model_of
+from ray_reshard.model.family import Family, named_family, required_family
+from ray_reshard.model.structure import Model
 from ray_reshard.ops.changes import renamed
 from ray_reshard.ops.config import with_config
 
@@ -54,7 +53,9 @@ def imported(checkpoint: Checkpoint, family: Family | None) -> Checkpoint:
         slices, gone = _in_model_layers(routes, url, slices, gone)
     config = _config(checkpoint, slices, routes)
     if checkpoint.config is None:
-        routes = Routes(routes.map, bind(family or routes.model.family, config), routes.settings)
+        routes = Routes(
+            routes.map, model_of(family or routes.model.family, config), routes.settings
+        )
     model = routes.model
     require_implied(checkpoint, routes)
     routes.require_possible(url, _ADVICE)
@@ -102,7 +103,7 @@ def _routes(checkpoint: Checkpoint, slices: Slices, family: Family | None) -> Ro
         "saved_centred": saved_centring(saved),
         "saved_hybrid": hybrid.is_hybrid(slices),
     }
-    model = bind(family or required_family(config, url, _NEEDED_BY), config)
+    model = model_of(family or required_family(config, url, _NEEDED_BY), config)
     return Routes(block_map.load(BLOCKS), model, settings)
 
 

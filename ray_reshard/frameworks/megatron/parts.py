@@ -6,7 +6,7 @@ from enum import Enum
 
 from ray_reshard.core.errors import LayoutError
 from ray_reshard.frameworks.megatron.keys import EMBEDDING, Key
-from ray_reshard.modeling.model import Model
+from ray_reshard.model.structure import Model
 
 
 class Part(Enum):

@@ -6,8 +6,8 @@ from typing import Any
 
 from ray_reshard.core.documents import check_document, load_own_yaml
 from ray_reshard.core.errors import LayoutError
-from ray_reshard.modeling.formulas import Formula
-from ray_reshard.modeling.schema import Sizes
+from ray_reshard.model.family import Sizes
+from ray_reshard.model.formulas import Formula
 from ray_reshard.sharding.spec import Strict
 
 

@@ -9,6 +9,7 @@ from ray_reshard.core.mesh import Mesh
 from ray_reshard.core.placement import Placement
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.core.training import ADAM
+from ray_reshard.frameworks.framework import Request
 from ray_reshard.frameworks.megatron import BLOCKS, arguments, cuts, flags, run, starting, storing
 from ray_reshard.frameworks.megatron import keys as megatron
 from ray_reshard.frameworks.megatron.exporting import as_built, as_slices
@@ -17,11 +18,10 @@ from ray_reshard.frameworks.megatron.keys import (
     Key,
 )
 from ray_reshard.frameworks.megatron.storing import Slices
-from ray_reshard.frameworks.request import Request
 from ray_reshard.mapping import block_map
 from ray_reshard.mapping.block_map import Routes
-from ray_reshard.modeling.forms import Weights
-from ray_reshard.modeling.formulas import Scope
+from ray_reshard.model.bind import Weights
+from ray_reshard.model.formulas import Scope
 from ray_reshard.ops.resuming import TrainingState
 from ray_reshard.sharding.arrangement import Arrangement
 

@@ -10,13 +10,8 @@ from ray_reshard.core.errors import (
     IncompleteCheckpointError,
     UnsupportedError,
 )
-from ray_reshard.frameworks.megatron import (
-    BACKEND_FILE,
-    LATEST_STATE,
-    RANK_FOLDER,
-    TRACKER,
-    rank_folders,
-)
+from ray_reshard.discovery.file_kinds import BACKEND_FILE
+from ray_reshard.frameworks.megatron import LATEST_STATE, RANK_FOLDER, TRACKER, rank_folders
 from ray_reshard.frameworks.megatron import distributed as torch_dist
 from ray_reshard.frameworks.megatron.keys import COMMON_FILE
 from ray_reshard.frameworks.megatron.trainer_files import step_in

@@ -12,7 +12,8 @@ from ray_reshard.core.checkpoint import CONFIG
 from ray_reshard.core.mesh import Mesh
 from ray_reshard.core.placement import Placement
 from ray_reshard.core.shard import FileImage, Shard
-from ray_reshard.frameworks.megatron import BACKEND_FILE, LATEST_STATE, TRACKER
+from ray_reshard.discovery.file_kinds import BACKEND_FILE
+from ray_reshard.frameworks.megatron import LATEST_STATE, TRACKER
 from ray_reshard.frameworks.megatron.distributed import BACKEND
 from ray_reshard.frameworks.megatron.keys import COMMON_FILE, OBJECT_MARK
 from ray_reshard.frameworks.megatron.starting import has_state

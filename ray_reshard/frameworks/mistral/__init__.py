@@ -1,8 +1,8 @@
 """The files of Mistral's and Meta's own inference code: `consolidated` weights and params.json."""
 
+from ray_reshard.discovery.file_kinds import PARAMS
 from ray_reshard.frameworks.framework import FolderReader, Framework, Naming
 
-PARAMS = "params.json"
 PARTS = r"consolidated\.(?P<rank>\d+)\.pth?"
 
 FRAMEWORK = Framework(

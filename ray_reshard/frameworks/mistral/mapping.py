@@ -5,14 +5,13 @@ from pathlib import Path
 
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.errors import UnsupportedError
-from ray_reshard.frameworks.mistral import PARAMS
+from ray_reshard.discovery.file_kinds import PARAMS
 from ray_reshard.frameworks.mistral.params import config_of
 from ray_reshard.mapping import block_map
 from ray_reshard.mapping.block_map import Routes
 from ray_reshard.mapping.parameters import from_framework
-from ray_reshard.modeling.binding import bind
-from ray_reshard.modeling.catalogue import required_family
-from ray_reshard.modeling.schema import Family
+from ray_reshard.model.building import model_of
+from ray_reshard.model.family import Family, required_family
 from ray_reshard.ops.changes import changed
 from ray_reshard.ops.config import with_config
 from ray_reshard.storage.store import StoredFile
@@ -38,6 +37,6 @@ def imported(checkpoint: Checkpoint, family: Family | None) -> Checkpoint:
         checkpoint = with_config(checkpoint, config_of(file, tensors))
     config = checkpoint.config
     family = family or required_family(config, url, "Mistral's row order", UnsupportedError)
-    routes = Routes(block_map.load(_BLOCKS), bind(family, config))
+    routes = Routes(block_map.load(_BLOCKS), model_of(family, config))
     routes.require_possible(url)
     return from_framework(routes, checkpoint)

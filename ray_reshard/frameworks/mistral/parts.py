@@ -16,7 +16,8 @@ from ray_reshard.core.errors import (
 from ray_reshard.core.mesh import Mesh
 from ray_reshard.core.placement import Placement, Section
 from ray_reshard.core.tensor import Tensor
-from ray_reshard.frameworks.mistral import PARAMS, PARTS
+from ray_reshard.discovery.file_kinds import PARAMS
+from ray_reshard.frameworks.mistral import PARTS
 from ray_reshard.frameworks.mistral.params import Heads
 from ray_reshard.frameworks.pytorch.files import read_file
 from ray_reshard.sharding.join import join

@@ -2,10 +2,6 @@
 
 from ray_reshard.frameworks.framework import Framework, Writer
 
-CONFIG = "adapter_config.json"
-WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-SUBFOLDER = "lora_adapter"
-
 FRAMEWORK = Framework(
     "peft",
     (

@@ -5,16 +5,15 @@ import logging
 from dataclasses import replace
 from typing import Any
 
+from ray_reshard.compute.adapters.files import CONFIG, SUBFOLDER, WEIGHTS, required_settings
 from ray_reshard.compute.adapters.names import Adapter, adapter_names, plain, trained_names
 from ray_reshard.containers.options import WriteOptions
 from ray_reshard.containers.safetensors import file_image
 from ray_reshard.core.checkpoint import CONFIG as MODEL_CONFIG
 from ray_reshard.core.errors import UnsupportedError, some_names
 from ray_reshard.core.shard import FileImage
-from ray_reshard.frameworks.peft import CONFIG, SUBFOLDER, WEIGHTS
-from ray_reshard.frameworks.peft.reading import required_settings
-from ray_reshard.frameworks.request import Request
-from ray_reshard.modeling.forms import Weights
+from ray_reshard.frameworks.framework import Request
+from ray_reshard.model.bind import Weights
 from ray_reshard.ops.selection import without
 from ray_reshard.sharding.arrangement import Arrangement
 

@@ -22,8 +22,8 @@ from ray_reshard.core.sources import ZEROS
 from ray_reshard.core.stopping import Pool
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.core.training import Member, Optimizer, ParamGroup, Run, count_in, role_of
-from ray_reshard.frameworks.request import Request
-from ray_reshard.modeling.forms import Weights
+from ray_reshard.frameworks.framework import Request
+from ray_reshard.model.bind import Weights
 from ray_reshard.ops.resuming import (
     TrainingState,
     groups_in_words,

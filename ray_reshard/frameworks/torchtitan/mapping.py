@@ -8,7 +8,7 @@ from ray_reshard.core.dtypes import BY_NAME
 from ray_reshard.core.errors import UnsupportedError, UsageError, some_names
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.core.wrappers import unwrapped
-from ray_reshard.frameworks.request import Request
+from ray_reshard.frameworks.framework import Request
 from ray_reshard.frameworks.torchtitan import BLOCKS, RELEASES
 from ray_reshard.frameworks.torchtitan.run import with_run
 from ray_reshard.mapping import block_map
@@ -19,11 +19,11 @@ from ray_reshard.mapping.parameters import (
     to_framework,
     without_blocks,
 )
-from ray_reshard.modeling.binding import bind
-from ray_reshard.modeling.catalogue import required_family
-from ray_reshard.modeling.forms import Weights, with_branches
-from ray_reshard.modeling.model import Block, Model
-from ray_reshard.modeling.schema import Family
+from ray_reshard.model.bind import Weights
+from ray_reshard.model.building import model_of
+from ray_reshard.model.family import Family, required_family
+from ray_reshard.model.forms import with_branches
+from ray_reshard.model.structure import Block, Model
 from ray_reshard.ops.apply import apply
 from ray_reshard.ops.changes import Changes, changed, renamed
 from ray_reshard.ops.spec import Tie, Untie
@@ -43,7 +43,7 @@ def imported(checkpoint: Checkpoint, family: Family | None) -> Checkpoint:
     """Each release's map takes only its own names, so a commit between two is read too."""
     config, url = checkpoint.config, checkpoint.url
     family = family or required_family(config, url, "torchtitan's row order", UnsupportedError)
-    model = bind(family, config)
+    model = model_of(family, config)
     _routes(model, max(RELEASES.values())).require_possible(url, _ADVICE)
     checkpoint = renamed(checkpoint, _plain)
     gone = {_plain(name): tensor for name, tensor in checkpoint.left_out.tensors.items()}

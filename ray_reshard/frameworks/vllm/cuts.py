@@ -6,10 +6,9 @@ from ray_reshard.core import remap
 from ray_reshard.core.mesh import Mesh
 from ray_reshard.core.placement import Placement
 from ray_reshard.core.tensor import Tensor
-from ray_reshard.frameworks.vllm.keys import Release, is_tower
-from ray_reshard.modeling.degrees import placement_of
-from ray_reshard.modeling.model import Block
-from ray_reshard.modeling.slots import Slot
+from ray_reshard.frameworks.vllm.keys import Release
+from ray_reshard.model.degrees import placement_of
+from ray_reshard.model.structure import Block, Slot
 
 PAD_TO = 64
 SUMMED = "w2_bias"
@@ -41,7 +40,7 @@ def with_zeros_beside(bias: Tensor, tp: int) -> Tensor:
 
 def stages_of(release: Release, block: Block, count: int) -> Stages:
     every = tuple(range(count))
-    if is_tower(block):
+    if block.is_tower:
         return every if release.has("tower_everywhere") else (0,)
     if block.layers and block.layer is not None:
         return (_stage_of_layer(block.layer, block.layers.count, count),)

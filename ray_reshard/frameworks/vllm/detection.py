@@ -6,7 +6,7 @@ from ray_reshard.core.errors import UnsupportedError, UsageError, some_names
 from ray_reshard.frameworks.vllm import OLDEST, RELEASES
 from ray_reshard.frameworks.vllm.files import Ranks
 from ray_reshard.frameworks.vllm.keys import Release
-from ray_reshard.modeling.model import Model
+from ray_reshard.model.structure import Model
 
 DERIVED = (".W_UV", ".W_UK_T")
 """Views of kv_b_proj, which latent attention makes anew after every load."""

@@ -11,16 +11,14 @@ from ray_reshard.core.patterns import NUMBER, pattern
 from ray_reshard.frameworks.vllm import BLOCKS, RELEASES
 from ray_reshard.mapping import block_map
 from ray_reshard.mapping.block_map import OWN, Route, Routes
-from ray_reshard.modeling.catalogue import family_of
-from ray_reshard.modeling.formulas import Scope
-from ray_reshard.modeling.model import ANYTHING, Block, Model
-from ray_reshard.modeling.slots import Share, Slot, renamed
+from ray_reshard.model.family import family_of
+from ray_reshard.model.formulas import Scope
+from ray_reshard.model.structure import ANYTHING, Block, Model, Share, Slot, in_family_words
 from ray_reshard.ops import spec
 
 FUSED = ("qkv_proj", "gate_up_proj")
 """The modules that vLLM and a family, if it fuses them, have in common."""
 
-_TOWERS = ("vision", "audio")
 _SCALED = {"attention": ".attn", "latent_attention": ".mla_attn"}
 
 Slots = Mapping[str, Slot]
@@ -38,7 +36,9 @@ class Release(Routes):
     def __init__(self, model: Model, name: str, stages: int = 1) -> None:
         # vLLM chooses its code by the config, whatever --model says.
         if (own := family_of(model.config)) and own is not model.family:
-            family = structs.replace(model.family, kin=own.kin, stored_fused=own.stored_fused)
+            family = structs.replace(
+                model.family, lineage=own.lineage, stored_fused=own.stored_fused
+            )
             model = replace(model, family=family)
         given = {"release": RELEASES[name], "stages": stages}
         super().__init__(block_map.load(BLOCKS), model, given)
@@ -80,7 +80,7 @@ class Release(Routes):
     def scales_beside(self, key: str) -> Iterator[str]:
         """Attention has four scales for its cache, in a module beside its last projection."""
         held = self.keys.get(key)
-        if held and held.slot.role == "o_proj.weight" and not is_tower(held.block):
+        if held and held.slot.role == "o_proj.weight" and not held.block.is_tower:
             kinds = dict(held.block.lineage) if self.has("has_scales") else {}
             for module in (_SCALED[kind] for kind in kinds if kind in _SCALED):
                 outer = key.rsplit(".", 2)[0] + module * self.has("wraps_attention")
@@ -106,13 +106,13 @@ class Release(Routes):
 
     @cached_property
     def _has_tower(self) -> bool:
-        return any(map(is_tower, self.model.blocks))
+        return any(block.is_tower for block in self.model.blocks)
 
     def _nested(self, block: Block, prefix: str) -> str:
         """Beside a tower, the whole text model is one module."""
         if not self._has_tower:
             return prefix
-        if is_tower(block):
+        if block.is_tower:
             return prefix.removeprefix("model.")
         parts = prefix.split(".")
         while parts[0] in ("model", "language_model"):
@@ -128,7 +128,9 @@ class Release(Routes):
         for step in route.steps:
             slots = _after(step, slots, block.scope.size("experts"))
         named = {
-            name.removeprefix(OWN) if name.startswith(OWN) else renamed(name, block.names): slot
+            name.removeprefix(OWN)
+            if name.startswith(OWN)
+            else in_family_words(name, block.names): slot
             for name, slot in slots.items()
             if route.keep or name.startswith(OWN)
         }
@@ -141,10 +143,6 @@ class Release(Routes):
 def stored_fused(model: Model) -> list[str]:
     stored = model.family.stored_fused
     return [m for m in FUSED if stored is True or m in (stored or ())]
-
-
-def is_tower(block: Block) -> bool:
-    return block.stack.startswith(_TOWERS)
 
 
 def is_for_drafts(block: Block) -> bool:

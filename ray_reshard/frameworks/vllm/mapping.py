@@ -10,17 +10,18 @@ from ray_reshard.core.dtypes import BY_NAME
 from ray_reshard.core.errors import LayoutError, UnsupportedError, UsageError, some_names
 from ray_reshard.core.sources import MemorySource
 from ray_reshard.core.tensor import Tensor
-from ray_reshard.frameworks.request import Request
+from ray_reshard.frameworks.framework import Request
 from ray_reshard.frameworks.vllm import BLOCKS, OLDEST, RELEASES, cuts
 from ray_reshard.frameworks.vllm.cuts import Stages
 from ray_reshard.frameworks.vllm.keys import Release, is_for_drafts, stored_fused
 from ray_reshard.mapping import block_map
 from ray_reshard.mapping.parameters import to_framework, without_blocks
-from ray_reshard.modeling.binding import bind
-from ray_reshard.modeling.degrees import ModelLayouts
-from ray_reshard.modeling.fit import Fit
-from ray_reshard.modeling.forms import Weights, with_branches
-from ray_reshard.modeling.model import Model
+from ray_reshard.model.bind import Weights
+from ray_reshard.model.building import model_of
+from ray_reshard.model.degrees import ModelLayouts
+from ray_reshard.model.forms import with_branches
+from ray_reshard.model.placing import Places
+from ray_reshard.model.structure import Model
 from ray_reshard.ops.apply import apply
 from ray_reshard.ops.selection import without
 from ray_reshard.ops.spec import Drop, Rename
@@ -65,11 +66,11 @@ def exported(weights: Weights, request: Request) -> Weights:
     release, checkpoint = _release(model, request), apply(weights.checkpoint, _COMPUTED)
     if release.has("nests_tower"):
         checkpoint = _as_nested_tower(checkpoint)
-        release = Release(model := bind(model.family, model.config, checkpoint), release.name)
+        release = Release(model := model_of(model.family, model.config, checkpoint), release.name)
     checkpoint = without_blocks(model, checkpoint, is_for_drafts, _DRAFTS)
     _require_plain(model, checkpoint)
     to_cut = without_blocks(model, checkpoint, release.is_kept, "")
-    ModelLayouts(Fit.of(model, to_cut), pad_to=cuts.PAD_TO).check(request.degrees)
+    ModelLayouts(Places.of(model, to_cut), to_cut, pad_to=cuts.PAD_TO).check(request.degrees)
     checkpoint = with_branches(model, checkpoint, fused=stored_fused(model))
     unused = {name: _UNUSED for name in release.unused() if name in checkpoint.tensors}
     checkpoint = to_framework(release, replace(checkpoint, skipped=checkpoint.skipped | unused))
@@ -119,7 +120,7 @@ def _announce(release: Release, request: Request) -> None:
     if release.name != request.writer.name:
         others = ", ".join(name for name in RELEASES if name != release.name)
         log.warning("The files are for %s. For other releases, --to takes %s.", release, others)
-    if release.model.family.kin[0] not in release.map.judged:
+    if release.model.family.lineage[0] not in release.map.judged:
         log.warning(
             "vLLM was never run on %s, so it gets the keys of the family that it extends. They "
             "fit if the config's architecture is served by the same code.",

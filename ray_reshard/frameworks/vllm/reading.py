@@ -21,10 +21,9 @@ from ray_reshard.frameworks.vllm.files import Ranks, file_name, read_ranks
 from ray_reshard.frameworks.vllm.keys import FUSED, Release
 from ray_reshard.frameworks.vllm.mapping import scale_of_one
 from ray_reshard.mapping.parameters import from_framework
-from ray_reshard.modeling.binding import bind
-from ray_reshard.modeling.catalogue import required_family
-from ray_reshard.modeling.model import Block
-from ray_reshard.modeling.slots import Slot
+from ray_reshard.model.building import model_of
+from ray_reshard.model.family import required_family
+from ray_reshard.model.structure import Block, Slot
 from ray_reshard.ops.config import with_config
 from ray_reshard.ops.spec import Fuse
 from ray_reshard.sharding.join import join
@@ -40,7 +39,7 @@ def read(folder: Folder, options: ReadOptions) -> Checkpoint:
     checkpoint = Checkpoint("vllm", folder.url)
     ranks = read_ranks(folder, checkpoint)
     is_ours = ranks.release is not None or _has_receipt(folder)
-    release = release_of(ranks, bind(family, config), options.release, is_ours=is_ours)
+    release = release_of(ranks, model_of(family, config), options.release, is_ours=is_ours)
     stages = _stages_by_key(ranks)
     _require_last_stage(release, ranks, stages)
     for key in stages:

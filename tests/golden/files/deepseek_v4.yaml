@@ -15,58 +15,58 @@ config: {architectures: [DeepseekV4ForCausalLM], attention_bias: false, attentio
   use_cache: true, vocab_size: 100}
 
 transformers:
+  embed.weight: 100x16
+  hc_head_base: 4
+  hc_head_fn: 4x64
+  hc_head_scale: 1
   head.weight: 100x16
-  model.embed_tokens.weight: 100x16
-  model.hc_head.hc_base: 4
-  model.hc_head.hc_fn: 4x64
-  model.hc_head.hc_scale: 1
-  model.layers.{0,1,2,3}.attn.attn_sink: 4
-  model.layers.{0,1,2,3}.attn.norm.weight: 16
-  model.layers.{0,1,2,3}.attn.q_norm.weight: 14
-  model.layers.{0,1,2,3}.attn.wkv.weight: 16x16
-  model.layers.{0,1,2,3}.attn.wo_a.weight: 40x32
-  model.layers.{0,1,2,3}.attn.wo_b.weight: 16x40
-  model.layers.{0,1,2,3}.attn.wq_a.weight: 14x16
-  model.layers.{0,1,2,3}.attn.wq_b.weight: 64x14
-  model.layers.{0,1,2,3}.attn_norm.weight: 16
-  model.layers.{0,1,2,3}.ffn.experts.{0,1,2,3}.w1.weight: 12x16
-  model.layers.{0,1,2,3}.ffn.experts.{0,1,2,3}.w2.weight: 16x12
-  model.layers.{0,1,2,3}.ffn.experts.{0,1,2,3}.w3.weight: 12x16
-  model.layers.0.ffn.gate.tid2eid: 100x2
-  model.layers.{0,1,2,3}.ffn.gate.weight: 4x16
-  model.layers.{0,1,2,3}.ffn.shared_experts.w1.weight: 12x16
-  model.layers.{0,1,2,3}.ffn.shared_experts.w2.weight: 16x12
-  model.layers.{0,1,2,3}.ffn.shared_experts.w3.weight: 12x16
-  model.layers.{0,1,2,3}.ffn_norm.weight: 16
-  model.layers.{0,1,2,3}.hc_attn_base: 24
-  model.layers.{0,1,2,3}.hc_attn_fn: 24x64
-  model.layers.{0,1,2,3}.hc_attn_scale: 3
-  model.layers.{0,1,2,3}.hc_ffn_base: 24
-  model.layers.{0,1,2,3}.hc_ffn_fn: 24x64
-  model.layers.{0,1,2,3}.hc_ffn_scale: 3
-  model.layers.{1,3}.attn.compressor.ape: 4x32
-  model.layers.{1,2,3}.attn.compressor.norm.weight: 16
-  model.layers.{1,3}.attn.compressor.wgate.weight: 32x16
-  model.layers.{1,3}.attn.compressor.wkv.weight: 32x16
-  model.layers.{1,3}.attn.indexer.compressor.ape: 4x32
-  model.layers.{1,3}.attn.indexer.compressor.norm.weight: 16
-  model.layers.{1,3}.attn.indexer.compressor.wgate.weight: 32x16
-  model.layers.{1,3}.attn.indexer.compressor.wkv.weight: 32x16
-  model.layers.{1,3}.attn.indexer.weights_proj.weight: 4x16
-  model.layers.{1,3}.attn.indexer.wq_b.weight: 64x14
-  model.layers.{1,2,3}.ffn.gate.bias: 4
-  model.layers.2.attn.compressor.ape: 128x16
-  model.layers.2.attn.compressor.wgate.weight: 16x16
-  model.layers.2.attn.compressor.wkv.weight: 16x16
-  model.norm.weight: 16
+  layers.{0,1,2,3}.attn.attn_sink: 4
+  layers.{0,1,2,3}.attn.kv_norm.weight: 16
+  layers.{0,1,2,3}.attn.q_norm.weight: 14
+  layers.{0,1,2,3}.attn.wkv.weight: 16x16
+  layers.{0,1,2,3}.attn.wo_a.weight: 40x32
+  layers.{0,1,2,3}.attn.wo_b.weight: 16x40
+  layers.{0,1,2,3}.attn.wq_a.weight: 14x16
+  layers.{0,1,2,3}.attn.wq_b.weight: 64x14
+  layers.{0,1,2,3}.attn_norm.weight: 16
+  layers.{0,1,2,3}.ffn.experts.{0,1,2,3}.w1.weight: 12x16
+  layers.{0,1,2,3}.ffn.experts.{0,1,2,3}.w2.weight: 16x12
+  layers.{0,1,2,3}.ffn.experts.{0,1,2,3}.w3.weight: 12x16
+  layers.0.ffn.gate.tid2eid: 100x2
+  layers.{0,1,2,3}.ffn.gate.weight: 4x16
+  layers.{0,1,2,3}.ffn.shared_experts.w1.weight: 12x16
+  layers.{0,1,2,3}.ffn.shared_experts.w2.weight: 16x12
+  layers.{0,1,2,3}.ffn.shared_experts.w3.weight: 12x16
+  layers.{0,1,2,3}.ffn_norm.weight: 16
+  layers.{0,1,2,3}.hc_attn_base: 24
+  layers.{0,1,2,3}.hc_attn_fn: 24x64
+  layers.{0,1,2,3}.hc_attn_scale: 3
+  layers.{0,1,2,3}.hc_ffn_base: 24
+  layers.{0,1,2,3}.hc_ffn_fn: 24x64
+  layers.{0,1,2,3}.hc_ffn_scale: 3
+  layers.{1,3}.attn.compressor.ape: 4x32
+  layers.{1,2,3}.attn.compressor.norm.weight: 16
+  layers.{1,3}.attn.compressor.wgate.weight: 32x16
+  layers.{1,3}.attn.compressor.wkv.weight: 32x16
+  layers.{1,3}.attn.indexer.compressor.ape: 4x32
+  layers.{1,3}.attn.indexer.compressor.norm.weight: 16
+  layers.{1,3}.attn.indexer.compressor.wgate.weight: 32x16
+  layers.{1,3}.attn.indexer.compressor.wkv.weight: 32x16
+  layers.{1,3}.attn.indexer.weights_proj.weight: 4x16
+  layers.{1,3}.attn.indexer.wq_b.weight: 64x14
+  layers.{1,2,3}.ffn.gate.bias: 4
+  layers.2.attn.compressor.ape: 128x16
+  layers.2.attn.compressor.wgate.weight: 16x16
+  layers.2.attn.compressor.wkv.weight: 16x16
+  norm.weight: 16
 
 state_dict:
   tensors:
     lm_head.weight: 100x16 = head.weight
-    model.embed_tokens.weight: 100x16 = embed_tokens.weight
-    model.hc_head.hc_base: 4 = hc_head.hc_base
-    model.hc_head.hc_fn: 4x64 = hc_head.hc_fn
-    model.hc_head.hc_scale: 1 = hc_head.hc_scale
+    model.embed_tokens.weight: 100x16 = embed.weight
+    model.hc_head.hc_base: 4 = hc_head_base
+    model.hc_head.hc_fn: 4x64 = hc_head_fn
+    model.hc_head.hc_scale: 1 = hc_head_scale
     model.layers.0.attn_hc.base: 24 = 0.hc_attn_base
     model.layers.0.attn_hc.fn: 24x64 = 0.hc_attn_fn
     model.layers.0.attn_hc.scale: 3 = 0.hc_attn_scale
@@ -82,7 +82,7 @@ state_dict:
     model.layers.{0,1,2,3}.mlp.shared_experts.gate_proj.weight: 12x16 = shared_experts.w1.weight
     model.layers.{0,1,2,3}.mlp.shared_experts.up_proj.weight: 12x16 = shared_experts.w3.weight
     model.layers.{0,1,2,3}.post_attention_layernorm.weight: 16 = ffn_norm.weight
-    model.layers.0.self_attn.kv_norm.weight: 16 = norm.weight
+    model.layers.{0,1,2,3}.self_attn.kv_norm.weight: 16 = kv_norm.weight
     model.layers.0.self_attn.kv_proj.weight: 16x16 = wkv.weight
     model.layers.{0,1,2,3}.self_attn.o_a_proj.weight: 40x32 = wo_a.weight
     model.layers.{0,1,2,3}.self_attn.o_b_proj.weight: 16x40 = wo_b.weight
@@ -107,7 +107,6 @@ state_dict:
     model.layers.{1,3}.self_attn.compressor.kv_norm.weight: 16 = attn.compressor.norm.weight
     model.layers.{1,3}.self_attn.compressor.kv_proj.weight: 32x16 = attn.compressor.wkv.weight
     model.layers.{1,3}.self_attn.compressor.position_bias: 4x32 = attn.compressor.ape
-    model.layers.{1,2,3}.self_attn.kv_norm.weight: 16 = attn.norm.weight
     model.layers.{1,2,3}.self_attn.kv_proj.weight: 16x16 = attn.wkv.weight
     model.layers.{1,3}.self_attn.q_b_proj.weight: 64x14 = attn.wq_b.weight
     model.layers.2.attn_hc.base: 24 = 2.hc_attn_base
@@ -126,15 +125,15 @@ state_dict:
     model.layers.3.ffn_hc.base: 24 = 3.hc_ffn_base
     model.layers.3.ffn_hc.fn: 24x64 = 3.hc_ffn_fn
     model.layers.3.ffn_hc.scale: 3 = 3.hc_ffn_scale
-    model.norm.weight: 16 = model.norm.weight
+    model.norm.weight: 16 = norm.weight
 
 torchtitan:
   tensors:
-    hc_head.hc_base: 4 = hc_head.hc_base
-    hc_head.hc_fn: 4x64 = hc_head.hc_fn
-    hc_head.hc_scale: 1 = hc_head.hc_scale
+    hc_head.hc_base: 4 = hc_head_base
+    hc_head.hc_fn: 4x64 = hc_head_fn
+    hc_head.hc_scale: 1 = hc_head_scale
     layers.{0,1,2,3}.attention.attn_sink.weight: 4x1 = attn.attn_sink
-    layers.0.attention.kv_norm.weight: 16 = norm.weight
+    layers.{0,1,2,3}.attention.kv_norm.weight: 16 = kv_norm.weight
     layers.{0,1,2,3}.attention.q_norm.weight: 14 = q_norm.weight
     layers.0.attention.wkv.weight: 16x16 = wkv.weight
     layers.{0,1,2,3}.attention.wo_a.weight: 40x32 = wo_a.weight
@@ -168,7 +167,6 @@ torchtitan:
     layers.{1,3}.attention.indexer.compressor.wkv.weight: 32x16 = indexer.compressor.wkv.weight
     layers.{1,3}.attention.indexer.weights_proj.weight: 4x16 = weights_proj.weight
     layers.{1,3}.attention.indexer.wq_b.weight: 64x14 = indexer.wq_b.weight
-    layers.{1,2,3}.attention.kv_norm.weight: 16 = attn.norm.weight
     layers.{1,2,3}.attention.wkv.weight: 16x16 = attn.wkv.weight
     layers.{1,3}.attention.wq_b.weight: 64x14 = attn.wq_b.weight
     layers.{1,2,3}.feed_forward.expert_bias_E: 4 = gate.bias
@@ -195,5 +193,5 @@ torchtitan:
     layers.3.hc_ffn_pre.hc_fn: 24x64 = 3.hc_ffn_fn
     layers.3.hc_ffn_pre.hc_scale: 3 = 3.hc_ffn_scale
     lm_head.weight: 100x16 = head.weight
-    norm.weight: 16 = model.norm.weight
-    tok_embeddings.weight: 100x16 = embed_tokens.weight
+    norm.weight: 16 = norm.weight
+    tok_embeddings.weight: 100x16 = embed.weight

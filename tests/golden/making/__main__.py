@@ -42,8 +42,8 @@ def write(case, config, weights, runs):
     earlier = {}
     for (degrees, _), members in alike.items():
         title = ", ".join(run.split()[0] for run in members) + f" at {degrees}" * bool(degrees)
-        kin = {run: saved for run, saved in earlier.items() if run[:4] == title[:4]}
-        sections[title] = shortest(runs[members[0]], kin)
+        alike_runs = {run: saved for run, saved in earlier.items() if run[:4] == title[:4]}
+        sections[title] = shortest(runs[members[0]], alike_runs)
         earlier[members[0]] = runs[members[0]]
     texts = [f"{HEADING}config: {yaml.dump(config, width=96, default_flow_style=True)}"]
     texts += [yaml.dump({key: sections[key]}, sort_keys=False, width=1000) for key in sections]
@@ -58,7 +58,7 @@ def main(cases, frameworks, scratch):
         before = notation.runs(case) if case in notation.cases() else {}
         kept = {run: before[run] for run in before if not run.startswith(("state", *frameworks))}
         runs[case] = kept
-        if case not in by_transformers.PUBLISHED:
+        if case not in by_transformers.PUBLISHED or "state_dict" in before:
             runs[case] |= live_state(models[case], weights)
     for framework in frameworks:
         (scratch / framework).mkdir()

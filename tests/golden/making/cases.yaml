@@ -17,6 +17,7 @@ _all:
 _published:
   gemma3: {vision_tower.: vision_tower.vision_model.}
   kimi_k25: {model.blocks.: model.layers., model.mm_projector: mm_projector, encoder.patch_embed: patch_embed}
+  deepseek_v4: {model.: "", embed_tokens: embed, attn.norm: attn.kv_norm, hc_head.hc_: hc_head_}
 
 llama: {}
 llama-biased: {attention_bias: true, mlp_bias: true}

@@ -89,7 +89,6 @@ qwen3_5_moe:
 deepseek_v4:
   <<: *deepseek
   package: deepseek_v4
-  renames: {model.: "", embed_tokens: embed, attn.norm: attn.kv_norm, hc_head.hc_: hc_head_}
   sizes:
     dim: 16
     vocab_size: 100

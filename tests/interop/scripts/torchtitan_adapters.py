@@ -81,8 +81,6 @@ def adapter_class(package, release):
 
 def as_published(tensors, job):
     """Adapters read the files that a model's makers publish, which transformers saves otherwise."""
-    for old, new in job.get("renames", {}).items():
-        tensors = {name.replace(old, new): tensor for name, tensor in tensors.items()}
     firsts = [name for name in tensors if name.endswith(".experts.0.up_proj.weight")]
     for name in firsts if job.get("stacks_experts") else ():
         at, experts = name.removesuffix("0.up_proj.weight"), range(job["sizes"]["num_experts"])

@@ -1,0 +1,2 @@
+extends: llama
+sizes: {rotary_pairs: true, qkv_bias: use_bias, mlp_bias: use_bias}

@@ -1,0 +1,2 @@
+extends: llama
+sizes: {head: [head_dim, 256], zero_centred: true}

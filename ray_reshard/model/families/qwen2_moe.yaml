@@ -1,0 +1,4 @@
+extends: llama
+with: [qwen_experts]
+defaults: {mlp_bias: false}
+sizes: {qkv_bias: qkv_bias, out_bias: false}

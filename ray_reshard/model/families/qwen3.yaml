@@ -1,0 +1,3 @@
+extends: llama
+defaults: {mlp_bias: false}
+sizes: {qk_norm: true}

@@ -1,0 +1,138 @@
+"""A checkpoint's tensors in the blocks of a family, and that family as a spec to check them by."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from ray_reshard.core.arrays import Shape
+from ray_reshard.core.checkpoint import Checkpoint
+from ray_reshard.core.patterns import NUMBER
+from ray_reshard.core.wrappers import may_be_training_state
+from ray_reshard.model.formulas import Values
+from ray_reshard.model.naming import Match, best_match, weight_names
+from ray_reshard.model.spec import Spec
+from ray_reshard.model.structure import ANYTHING, Block, Model, Place, Slot, numbered_once
+from ray_reshard.model.templates import RULED_OUT, Lengths, Loop, Template
+
+_EXPERT = ".experts.{n}."
+_LAYER = "{i}"
+_LANGUAGE_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+
+
+@dataclass(frozen=True, slots=True)
+class Places:
+    """Where each tensor belongs in a model, which tells how it is cut."""
+
+    model: Model
+    checkpoint: Checkpoint
+    places: dict[str, Place] = field(default_factory=dict)
+    """An optimizer's tensor has the place of its weight."""
+    experts: dict[str, int] = field(default_factory=dict)
+    """The number of each tensor that is one expert's."""
+    alike: dict[tuple[Slot, str | None, Shape], list[str]] = field(default_factory=dict)
+    """All but step counts, by slot, leaf and shape."""
+    loose: list[str] = field(default_factory=list)
+    """Single numbers that belong to the training, and to no weight."""
+    unknown: list[str] = field(default_factory=list)
+
+    @staticmethod
+    def of(model: Model, checkpoint: Checkpoint) -> "Places":
+        found, states = Places(model, checkpoint), checkpoint.parameters.states
+        for name, tensor in checkpoint.tensors.items():
+            state = states.get(name)
+            weight = state.owner if state else name
+            if place := model.find(weight):
+                found.places[name] = place
+                if not (state and state.is_count):
+                    found.alike.setdefault((place.slot, place.leaf, tensor.shape), []).append(name)
+                if _EXPERT in place.name:
+                    found.experts[name] = numbered_once(weight)[1] or 0
+            elif tensor.size == 1 and (state.is_count if state else may_be_training_state(name)):
+                found.loose.append(name)
+            else:
+                found.unknown.append(name)
+        return found
+
+
+def spec_of_family(model: Model, names: Iterable[str], *, is_bare: bool = False) -> Spec:
+    """Describe a family's model as the table describes a type. A bare model lacks the base prefix.
+
+    `names` show which layers have experts, and which head the model has.
+    """
+    held = [place for name in names if (place := model.find(name))]
+    sparse = {place.block.place for place in held if _EXPERT in place.name}
+    has_score = any(place.block.kind == "score" for place in held)
+    match model.config.get("architectures"):
+        case [str(architecture), *_] if not architecture.endswith(_LANGUAGE_HEADS):
+            needs_head = False
+        case _:
+            needs_head = not (has_score or is_bare)
+    values, strip = Values({}, {}), model.base * is_bare
+    templates: dict[str, Template] = {}
+    by_layer: defaultdict[str, dict[int, Template]] = defaultdict(dict)
+    shared: dict[tuple[str, Slot, str | None], Template] = {}
+    conditions: dict[object, str] = {}
+    ignored = []
+
+    def together(*key: object) -> str:
+        """Tensors under one condition that no config settles must all be there, or none."""
+        return conditions.setdefault(key, f"together_{len(conditions)}")
+
+    def condition(block: Block, name: str, slot: Slot) -> str | None:
+        if slot.presence == "absent":
+            return RULED_OUT
+        if block.is_extra and _EXPERT in name and slot.presence == "required":
+            return together(block)
+        is_spare = name == model.head and not needs_head
+        if block.optional or is_spare or slot.presence == "optional":
+            return "?"
+        if slot.presence == "unknown":
+            return "?" if slot.shape is None else together(slot, block.place in sparse)
+        return None
+
+    for block in model.blocks:
+        at, loops = block.at, tuple[Loop, ...]()
+        if layers := block.layers:
+            at = layers.prefix + _LAYER + at.removeprefix(f"{layers.prefix}{block.layer}")
+            listed = layers.prefix.removeprefix(strip).removesuffix(".")
+            loops = (Loop(listed, layers.count if layers.is_counted else None, extra=layers.extra),)
+        at = at.removeprefix(strip)
+        for local, slot in block.slots.items():
+            if slot.role == ANYTHING:
+                inner = [s.prefix for s in model.stacks if s.prefix.startswith(block.at)]
+                others = "".join(f"(?!{re.escape(p.removeprefix(strip))})" for p in inner)
+                ignored.append(f"^{others}{re.escape(block.at.removeprefix(strip))}")
+                continue
+            name, when = at + local, condition(block, block.at + local, slot)
+            if (name, slot, when) not in shared:
+                count = block.scope.size("experts") if _EXPERT in name else None
+                numbered = (Loop(name.partition(f".{NUMBER}")[0], count),) if NUMBER in name else ()
+                shared[name, slot, when] = Template(
+                    name,
+                    _lengths(slot),
+                    values,
+                    when,
+                    (*loops, *numbered),
+                    vocabulary=slot.cut if slot.vocabulary else None,
+                    joins=tuple(at + branch for branch in slot.branches),
+                )
+            templates[name] = shared[name, slot, when]
+            if block.layer is not None:
+                by_layer[name][block.layer] = templates[name]
+    ties = [(model.tied[0], model.tied[1].removeprefix(strip), True)] if model.tied else []
+    described = (replace(t, by_layer=by_layer.get(name, {})) for name, t in templates.items())
+    return Spec.of_files(model.name, model.config, described, ties, ignored)
+
+
+def match_family(model: Model, checkpoint: Checkpoint) -> Match | None:
+    """Return how a checkpoint's names fit a family, with the base prefix or without it."""
+    names = weight_names(checkpoint)
+    sample = {numbered_once(name)[0] for name in (*names, *checkpoint.left_out.tensors)}
+    forms = (False, True) if model.base else (False,)
+    return best_match(names, (partial(spec_of_family, model, sample, is_bare=b) for b in forms))
+
+
+def _lengths(slot: Slot) -> tuple[Lengths, ...] | None:
+    return None if slot.shape is None else tuple(() if n is None else (n,) for n in slot.shape)

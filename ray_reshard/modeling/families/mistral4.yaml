@@ -1,7 +1,0 @@
-extends: deepseek_v3
-sizes: {scoring: "'softmax'", correction: false, extra_layers: 0}
-stacks:
-  layer:
-    blocks:
-      experts: {is: stacked_experts}
-packed: []

@@ -1,4 +1,0 @@
-extends: llama
-with: [qwen_experts]
-defaults: {qkv_bias: true, mlp_bias: false}
-sizes: {qkv_bias: qkv_bias, out_bias: false}

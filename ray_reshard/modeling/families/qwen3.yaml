@@ -1,3 +1,0 @@
-extends: llama
-defaults: {attention_bias: false, mlp_bias: false}
-sizes: {qk_norm: true}

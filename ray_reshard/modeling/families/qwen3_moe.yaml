@@ -1,3 +1,0 @@
-extends: qwen2_moe
-defaults: {attention_bias: false, mlp_bias: false, shared_expert_intermediate_size: 0}
-sizes: {qk_norm: true, qkv_bias: attention_bias, out_bias: attention_bias}
