@@ -11,7 +11,7 @@ import numpy as np
 
 from ray_reshard.api import converter_blocks as blocks
 from ray_reshard.api.converter_copies import Copies
-from ray_reshard.compute.tiles import Array
+from ray_reshard.core.arrays import Array
 from ray_reshard.frameworks.paddle.dist_attr import DistAttr
 
 log = logging.getLogger(__name__)

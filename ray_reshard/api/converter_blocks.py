@@ -7,8 +7,7 @@ from types import EllipsisType
 
 import numpy as np
 
-from ray_reshard.compute.tiles import Array
-from ray_reshard.core.arrays import Shape, row_major_strides
+from ray_reshard.core.arrays import Array, Shape, row_major_strides
 from ray_reshard.core.box import Box
 from ray_reshard.core.placement import part_range
 from ray_reshard.frameworks.paddle.dist_attr import DistAttr

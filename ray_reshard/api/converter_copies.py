@@ -7,9 +7,8 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from ray_reshard.api.converter_blocks import Held, view
-from ray_reshard.compute.tiles import Array
 from ray_reshard.core import remap
-from ray_reshard.core.arrays import Shape
+from ray_reshard.core.arrays import Array, Shape
 from ray_reshard.core.box import Box
 from ray_reshard.core.dtypes import BY_NAME
 from ray_reshard.core.shard import Selection, Shard

@@ -14,11 +14,10 @@ from ray_reshard.core.sizes import KIB, parse_rate
 from ray_reshard.core.training import NO_STATE, OptimizerState
 from ray_reshard.options import Options
 from ray_reshard.pipeline import Conversion, lay_out
-from ray_reshard.planner.counting import traffic_of
-from ray_reshard.planner.first_pass import FirstPass
 from ray_reshard.planner.pacing import choose_pace
 from ray_reshard.planner.projection import Estimate, estimate, most_copies, peak_memory
 from ray_reshard.planner.reads import Traffic
+from ray_reshard.planner.reductions import Level, in_levels
 from ray_reshard.planner.rounds import Rounds
 from ray_reshard.planner.tasks import Planner
 from ray_reshard.runtime.copying import part_copies
@@ -144,12 +143,17 @@ def plan(
     done = {key for copy in copies for key in copy.keys}
     rounds = Rounds(planner, pace, done, divided(planner, pace, done, staged))
     tasks, copied = len(copies) + len(rounds.runs), sum(copy.nbytes for copy in copies)
-    first_pass = traffic_of(FirstPass(planner, memory_bytes, cores).tasks())
+    levels = [
+        Level.of(numbers, planner.sources, planner.predictions, memory_bytes, cores)
+        for numbers in in_levels(planner.reductions, planner.sources)
+    ]
+    first_pass = sum((level.traffic() for level in levels), Traffic())
     reads = sum((copy.traffic for copy in copies), first_pass + rounds.traffic())
     writes = Traffic(len(planner.parts), planner.parts.nbytes)
     sent = Traffic(writes.requests, writes.nbytes - copied)
     held = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * KIB
     densest = most_copies(planner, rounds.runs, pace)
+    paces = [pace, *(level.pace for level in levels)]
     totals = {
         "tensors": len(checkpoint.tensors),
         "files": len(conversion.images),
@@ -158,9 +162,9 @@ def plan(
         "bytes_to_write": writes.nbytes,
         "read_requests": reads.requests,
         "write_requests": writes.requests,
-        "buffer_bytes": pace.concurrency * pace.buffers.total,
+        "buffer_bytes": max(each.concurrency * each.buffers.total for each in paces),
         "peak_memory_bytes": peak_memory(
-            conversion.source, planner, pace, densest, held, ray=on_ray
+            conversion.source, planner, paces, densest, held, ray=on_ray
         ),
     }
     if html is not None:

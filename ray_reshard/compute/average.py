@@ -2,12 +2,29 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from ray_reshard.compute.mean import mean
+import numpy as np
+
+from ray_reshard.core.arrays import Shape, Tile
 from ray_reshard.core.checkpoint import Checkpoint, Comparison
+from ray_reshard.core.computed import (
+    FLOAT32,
+    Identity,
+    Kernel,
+    UnfitValuesError,
+    elementwise,
+    too_large_for,
+)
 from ray_reshard.core.errors import LayoutError, UsageError, some_names
 from ray_reshard.core.tensor import Tensor
+from ray_reshard.kernels.casts import all_finite, cast_into, widened
+from ray_reshard.kernels.floats import FLOAT64, POWERS_OF_TWO
+from ray_reshard.kernels.sums import weighted_sum
+
+# A mean is summed in float32, where a product with a weight past these is infinite or inexact.
+_LEAST_SUM, _LARGEST_WEIGHT = 1e-20, 1e30
+_FEW = 16 << 10
 
 
 def checked_weights(weights: Sequence[float] | None, count: int) -> list[float]:
@@ -17,6 +34,11 @@ def checked_weights(weights: Sequence[float] | None, count: int) -> list[float]:
         raise UsageError(f"--weights has {len(weights)} numbers, but there are {count} sources.")
     if not (all(map(math.isfinite, weights)) and sum(weights) > 0):
         raise UsageError("--weights must be finite numbers whose sum is above 0.")
+    if max(map(abs, weights)) > _LARGEST_WEIGHT or sum(weights) < _LEAST_SUM:
+        raise UsageError(
+            "--weights are too large or too small for the float32 in which a mean is summed. "
+            "Only their ratios count, so scale them all to lie near 1."
+        )
     return [float(weight) for weight in weights]
 
 
@@ -47,17 +69,18 @@ def average(checkpoints: Sequence[Checkpoint], weights: Sequence[float]) -> Chec
     first, *others = checkpoints
     checks = [check for checkpoint in checkpoints for check in checkpoint.comparisons]
     tensors = dict(first.tensors)
+    mean = WeightedSum((*weights,), sum(weights), "averaged")
     means: dict[tuple[bytes, ...], Tensor] = {}
     for name, tensor in first.tensors.items():
         twins = [checkpoint.tensors[name] for checkpoint in checkpoints]
-        if tensor.dtype.is_float:
+        if tensor.dtype.is_float and tensor.dtype.name != POWERS_OF_TWO:
             # What is one tensor under two names stays so.
             key = (
                 repr((tensor.shape, tensor.dtype)).encode(),
                 *(t.pieces.table.tobytes() for t in twins),
             )
             if key not in means:
-                means[key] = mean(first, name, twins, weights)
+                means[key] = elementwise(first, name, mean, *twins)
             tensors[name] = means[key]
             continue
         for other, twin in zip(others, twins[1:], strict=True):
@@ -83,3 +106,58 @@ def average(checkpoints: Sequence[Checkpoint], weights: Sequence[float]) -> Chec
 
 def _form(tensor: Tensor) -> object:
     return tensor.shape, tensor.fusion, tensor.dtype.is_float or tensor.dtype
+
+
+@dataclass(frozen=True, slots=True)
+class WeightedSum(Kernel):
+    """The sum of the inputs in the order given, divided. `verb` is what messages call that."""
+
+    weights: tuple[float, ...]
+    divisor: float
+    verb: str
+    takes_narrow_floats = True
+
+    @property
+    def identity(self) -> Identity:
+        return "weighted sum", 1, self.weights, self.divisor
+
+    def scratch(self, shape: Shape) -> int:
+        return 16 * math.prod(shape) if len(self.weights) > 2 else 4 * math.prod(shape)
+
+    def __call__(self, origin: Shape, inputs: Sequence[Tile], out: Sequence[Tile]) -> None:
+        if weighted_sum(out[0], inputs, self.weights, self.divisor):
+            return
+        for top in range(0, out[0].shape[0], rows := max(1, _FEW // out[0].shape[1])):
+            box = slice(top, top + rows), slice(None)
+            self._with_infinities([tile.part(box) for tile in inputs], out[0].part(box))
+
+    def _with_infinities(self, inputs: Sequence[Tile], out: Tile) -> None:
+        """An infinity that every input has alike, as the masks of attention do, stays."""
+        dtype = FLOAT64 if out.dtype == FLOAT64 else FLOAT32
+        values = [tile.array if dtype == FLOAT64 else widened(tile) for tile in inputs]
+        stays = np.isinf(values[0]) & np.all([each == values[0] for each in values], axis=0)
+        rest = [Tile.of(np.where(stays, 0, each)) for each in values]
+        exact = Tile.empty(out.shape, dtype)
+        is_finite = weighted_sum(exact, rest, self.weights, self.divisor)
+        exact.array[stays] = values[0][stays]
+        if dtype == FLOAT64:
+            out.bits[...] = exact.bits
+        if not (is_finite and (dtype == FLOAT64 or cast_into(out, exact))):
+            raise refusal(rest, out, self.verb)
+
+
+def refusal(inputs: Sequence[Tile], out: Tile, verb: str) -> UnfitValuesError:
+    """Return why a sum of these is not finite: one of them is not, or else it overflowed."""
+    for place, tile in enumerate(inputs):
+        if not all_finite(tile):
+            return UnfitValuesError(
+                f"cannot be {verb}: that file holds NaN or infinity for it. Its training has "
+                "probably diverged. Use an earlier checkpoint.",
+                place,
+            )
+    if out.dtype.name == "float16":
+        return UnfitValuesError(too_large_for(out.dtype))
+    return UnfitValuesError(
+        f"cannot be {verb}: the result is too large for {out.dtype}, and would be infinite. "
+        "Check --weights, or the adapter's lora_alpha."
+    )

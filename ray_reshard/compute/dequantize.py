@@ -1,6 +1,7 @@
 """--dequantize: every quantised weight as `((code - zero point) * scale).to(dtype)`."""
 
 import logging
+import math
 from dataclasses import replace
 
 from ray_reshard.compute.schemes.decoding import Decode
@@ -107,12 +108,11 @@ def _dequantized(checkpoint: Checkpoint, weight: Quantised, dtype: DType) -> Ten
         per = (part.per[0], WHOLE) if is_looked_up else part.per
         stored = checkpoint.tensors[weight.names[role]]
         columns.append([Input(matrix, per) for matrix in _matrices(stored, part, weight)])
-    # Columns that are in order are scaled group by group, so a box starts with a group.
-    grain = (1, scheme.block[1] or 1)
+    # A box begins with a group and with a word. It may begin at any row.
+    grain = (1, math.lcm(scheme.block[1] or 1, scheme.codes.per[1]))
+    name, kernel, shape = weight.weight, Decode(scheme), weight.shape[-2:]
     matrices = [
-        compute(checkpoint, weight.weight, Decode(scheme), weight.shape[-2:], inputs, grain=grain)[
-            0
-        ]
+        compute(checkpoint, name, kernel, shape, inputs, grain=grain)[0]
         for inputs in zip(*columns, strict=True)
     ]
     if weight.transposed:

@@ -2,17 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
-from typing import ClassVar
 
 import numpy as np
 
-from ray_reshard.core.arrays import Shape
+from ray_reshard.compute.average import WeightedSum, refusal
+from ray_reshard.core.arrays import Shape, Tile
 from ray_reshard.core.checkpoint import Checkpoint
-from ray_reshard.core.computed import FLOAT32, WHOLE, Array, Input, Result, compute, elementwise
+from ray_reshard.core.computed import (
+    FLOAT32,
+    WHOLE,
+    Identity,
+    Input,
+    Kernel,
+    compute,
+    elementwise,
+)
 from ray_reshard.core.tensor import Tensor
+from ray_reshard.kernels import sums
 
-# BLAS may sum in another order for another shape, so it always gets the same boxes.
 _GRAIN = (128, 512)
 _DORA_ROWS = 32
 
@@ -36,51 +43,34 @@ def merged(
     if magnitudes is not None:
         inputs.append(Input(replace(magnitudes, dtype=FLOAT32), (1, WHOLE)))
         grain = (_DORA_ROWS, weight.shape[1])
-    (made,) = compute(checkpoint, name, _Merge(scaling, grain), weight.shape, inputs, grain=grain)
+    kernel = _Merge(scaling, grain, rescales=magnitudes is not None)
+    (made,) = compute(checkpoint, name, kernel, weight.shape, inputs, grain=grain)
     return replace(made, dtype=weight.dtype)
 
 
 def with_bias(
     checkpoint: Checkpoint, name: str, bias: Tensor, more: Tensor, scaling: float
 ) -> Tensor:
-    return elementwise(checkpoint, name, _AddScaled(scaling), bias, more)
+    return elementwise(checkpoint, name, WeightedSum((1.0, scaling), 1.0, "merged"), bias, more)
 
 
 @dataclass(frozen=True, slots=True)
-class _Merge:
+class _Merge(Kernel):
     scaling: float
     grain: Shape
-    version: ClassVar[int] = 1
+    rescales: bool
+    takes_narrow_floats = True
 
-    def __call__(self, shape: Shape, inputs: Sequence[Array]) -> Result:
-        _keep_blas_to_one_thread()
-        weight, up, down, *magnitudes = inputs
-        (height, width), values = self.grain, np.empty(shape, dtype=np.float32)
+    @property
+    def identity(self) -> Identity:
+        return "dora" if self.rescales else "lora", 1, self.scaling, self.grain
+
+    def scratch(self, shape: Shape) -> int:
+        product = min(shape[0], self.grain[0]) * min(shape[1], sums.strip_width(self.grain))
+        return 4 * product * (3 if self.rescales else 1)
+
+    def __call__(self, origin: Shape, inputs: Sequence[Tile], out: Sequence[Tile]) -> None:
+        weight, (up, down, *lengths) = inputs[0], (factor.array for factor in inputs[1:])
         up = up * np.float32(self.scaling)
-        for left in range(0, shape[1], width):
-            columns = down[:, left : left + width]
-            for top in range(0, shape[0], height):
-                box = slice(top, top + height), slice(left, left + width)
-                np.matmul(up[box[0]], columns, out=values[box])
-        values += weight
-        if magnitudes:
-            norms = np.sqrt(np.square(values).sum(axis=1, keepdims=True))
-            values *= np.where(norms == 0, 0, magnitudes[0] / norms)
-        return Result([values])
-
-
-@dataclass(frozen=True, slots=True)
-class _AddScaled:
-    scaling: float
-    version: ClassVar[int] = 1
-
-    def __call__(self, shape: Shape, inputs: Sequence[Array]) -> Result:
-        return Result([inputs[0] + self.scaling * inputs[1]])
-
-
-@cache
-def _keep_blas_to_one_thread() -> None:
-    """Tasks already fill the cores."""
-    from threadpoolctl import threadpool_limits
-
-    threadpool_limits(1, user_api="blas")
+        if not sums.add_product(out[0], weight, up, down, self.grain, *lengths):
+            raise refusal(inputs, out[0], "merged")

@@ -8,20 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from ray_reshard.compute.schemes.encoding import Encode, Magnitudes, TensorScale
+from ray_reshard.compute.schemes.encoding import Encode, TensorScale
 from ray_reshard.compute.schemes.recognising import KEY, without_settings
-from ray_reshard.compute.schemes.scheme import TENSOR_WIDE, Part, Quantised
+from ray_reshard.compute.schemes.scheme import TENSOR_WIDE, Part, Quantised, Scheme
 from ray_reshard.core import remap
 from ray_reshard.core.arrays import Shape
 from ray_reshard.core.checkpoint import Checkpoint
-from ray_reshard.core.computed import FLOAT32, Input, Output, compute, maximum
+from ray_reshard.core.computed import FLOAT32, Input, Output, compute, reduce
 from ray_reshard.core.dtypes import BY_NAME
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.ops.changes import Changes, changed
 from ray_reshard.ops.config import with_config
 from ray_reshard.ops.packing import shape_record
 
-_FIRST_PASS_BLOCK = (64, 1024)
 # Serving engines fuse these, and their kernels take one global scale for the fusion.
 _FUSED = (
     re.compile(r"\b([qkv]_proj|w[qkv])\b"),
@@ -43,12 +42,12 @@ class Recipe:
 def quantize(checkpoint: Checkpoint, recipe: Recipe) -> Checkpoint:
     """No weight is read yet."""
     matrices = {weight.weight: _matrices(checkpoint, weight) for weight in recipe.weights}
-    largest = _maxima(checkpoint, recipe.weights, matrices)
+    wide = _tensor_scales(checkpoint, recipe.weights, matrices)
     literals: dict[object, Tensor] = {}
     changes: Changes = {}
     for weight in recipe.weights:
         each = [
-            _encoded(checkpoint, weight, matrix, largest.get((weight.weight, place)), literals)
+            _encoded(checkpoint, weight, matrix, wide.get((weight.weight, place)), literals)
             for place, matrix in enumerate(matrices[weight.weight])
         ]
         parts = changes[weight.weight] = {}
@@ -74,25 +73,26 @@ def _matrices(checkpoint: Checkpoint, weight: Quantised) -> list[Tensor]:
     return [remap.transpose(m, [1, 0]) for m in matrices] if weight.transposed else matrices
 
 
-def _maxima(
+def _tensor_scales(
     checkpoint: Checkpoint, weights: list[Quantised], matrices: dict[str, list[Tensor]]
 ) -> dict[tuple[str, int], Tensor]:
-    """Return the largest magnitude for each matrix whose scheme has a scale that spans it."""
-    groups: defaultdict[tuple[str, int], dict[tuple[str, int], Tensor]] = defaultdict(dict)
-    function, output = Magnitudes(_FIRST_PASS_BLOCK), Output(FLOAT32, _FIRST_PASS_BLOCK)
+    """Return the scale that spans each matrix, by its weight and its place, if it has one."""
+    groups: defaultdict[tuple[str, int, Scheme], list[str]] = defaultdict(list)
     for weight in weights:
-        name = group = weight.weight
+        group = weight.weight
         if weight.scheme.global_scale:
             for number, pattern in enumerate(_FUSED):
                 group = pattern.sub(f"<{number}>", group)
         elif weight.scheme.block != TENSOR_WIDE:
             continue
-        for place, matrix in enumerate(matrices[name]):
-            (blocks,) = compute(checkpoint, name, function, matrix.shape, [Input(matrix)], [output])
-            groups[group, place][name, place] = blocks
+        for place in range(len(matrices[weight.weight])):
+            groups[group, place, weight.scheme].append(weight.weight)
     found: dict[tuple[str, int], Tensor] = {}
-    for members in groups.values():
-        found |= dict.fromkeys(members, maximum(checkpoint, [*members.values()]))
+    for (_, place, scheme), names in groups.items():
+        members = [(name, [Input(matrices[name][place])]) for name in names]
+        result = (1, 1), (scheme.global_scale or scheme.scale).dtype
+        scale = reduce(checkpoint, TensorScale(scheme), members, result)
+        found |= {(name, place): scale for name in names}
     return found
 
 
@@ -100,18 +100,14 @@ def _encoded(
     checkpoint: Checkpoint,
     weight: Quantised,
     matrix: Tensor,
-    largest: Tensor | None,
+    tensor_scale: Tensor | None,
     literals: dict[object, Tensor],
 ) -> dict[str, Tensor]:
     """Return the parts of one matrix by role, as outputs by inputs."""
     name, scheme, inputs, made = weight.weight, weight.scheme, [Input(matrix)], {}
-    if largest is not None:
-        role = "global_scale" if scheme.global_scale else "scale"
-        output = Output(scheme.parts[role].dtype)
-        (made[role],) = compute(
-            checkpoint, name, TensorScale(scheme), (1, 1), [Input(largest)], [output]
-        )
-        inputs.append(Input(made[role], TENSOR_WIDE))
+    if tensor_scale is not None:
+        made["global_scale" if scheme.global_scale else "scale"] = tensor_scale
+        inputs.append(Input(tensor_scale, TENSOR_WIDE))
     if scheme.index:
         columns, dtype = matrix.shape[1], scheme.index.dtype
         if (key := ("index", columns, scheme.block, dtype)) not in literals:

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
-from ray_reshard.core.arrays import Shape
+import numpy as np
+
+from ray_reshard.core.arrays import Shape, Tile
 from ray_reshard.core.checkpoint import Checkpoint
-from ray_reshard.core.computed import Array, Result, elementwise
+from ray_reshard.core.computed import Identity, Kernel, UnfitValuesError, elementwise, too_large_for
 from ray_reshard.core.patterns import pattern
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.ops.changes import Changes, Tensors
@@ -23,9 +24,14 @@ def shifted(checkpoint: Checkpoint, name: str, tensor: Tensor, amount: float) ->
 
 
 @dataclass(frozen=True, slots=True)
-class _Shift:
+class _Shift(Kernel):
     amount: float
-    version: ClassVar[int] = 1
 
-    def __call__(self, shape: Shape, inputs: Sequence[Array]) -> Result:
-        return Result([inputs[0] + self.amount])
+    @property
+    def identity(self) -> Identity:
+        return "shift", 1, float(self.amount)
+
+    def __call__(self, origin: Shape, inputs: Sequence[Tile], out: Sequence[Tile]) -> None:
+        shifted = np.add(inputs[0].array, self.amount, out=out[0].array)
+        if (np.isfinite(inputs[0].array) > np.isfinite(shifted)).any():
+            raise UnfitValuesError(too_large_for(out[0].dtype))

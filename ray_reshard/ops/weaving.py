@@ -2,14 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
-
-import numpy as np
 
 from ray_reshard.core import remap
-from ray_reshard.core.arrays import Shape
+from ray_reshard.core.arrays import Shape, Tile
 from ray_reshard.core.checkpoint import Checkpoint
-from ray_reshard.core.computed import Array, Input, Output, Result, compute
+from ray_reshard.core.computed import Identity, Input, Kernel, Output, compute
 from ray_reshard.core.tensor import Tensor
 
 _MANY_ROWS = 64
@@ -30,14 +27,19 @@ def woven(checkpoint: Checkpoint, name: str, parts: Sequence[Tensor]) -> Tensor:
         grid, per = (1, count * length), (1, count)
     inputs = [Input(part if rest else remap.reshape(part, (1, length)), per) for part in parts]
     function = _Weave(per.index(count))
-    (made,) = compute(checkpoint, name, function, grid, inputs, [Output(first.dtype)])
+    (made,) = compute(checkpoint, name, function, grid, inputs, [Output(first.dtype)], per)
     return remap.reshape(made, (count * length, *rest))
 
 
 @dataclass(frozen=True, slots=True)
-class _Weave:
+class _Weave(Kernel):
     axis: int
-    version: ClassVar[int] = 1
 
-    def __call__(self, shape: Shape, inputs: Sequence[Array]) -> Result:
-        return Result([np.stack(inputs, self.axis + 1).reshape(shape)])
+    @property
+    def identity(self) -> Identity:
+        return "interleave", 1, self.axis
+
+    def __call__(self, origin: Shape, inputs: Sequence[Tile], out: Sequence[Tile]) -> None:
+        turns = out[0].bits.T if self.axis else out[0].bits
+        for turn, (bits, _) in enumerate(inputs):
+            turns[turn :: len(inputs)] = bits.T if self.axis else bits

@@ -18,15 +18,20 @@ _PER_CONNECTION = 64 * KIB
 _IN_FLIGHT = 1 * MIB
 # With less, tiles are so small that fewer tasks get more done.
 _COMPUTING_SHARE = 32 * MIB
-_TILE = 20 * MIB
+# With less than this for each level, and for a step, Python would take nearly all of the time.
+_LEAST_TO_COMPUTE = 512 * KIB
+_LONGEST_BAND = 16 * MIB
 
 
 @dataclass(frozen=True, slots=True)
 class Demand:
-    """What a plan's computations need: how deep they nest, and the memory for the largest grain."""
+    """What a plan's computations need. All but `depth` are bytes, for the one that needs most."""
 
     depth: int
-    grain: int
+    least_tile: int
+    best_tile: int
+    band: int
+    """The output of one row of the least tiles. A shorter step would compute it again."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,14 +42,16 @@ class Computing:
     batch: int
     kept: int
     total: int
+    least_step: int
 
     @staticmethod
     def within(memory: int, demand: Demand) -> "Computing":
-        """A grain is never divided, even if it does not fit."""
-        level = memory // demand.depth
-        tile = min(_TILE, level * 5 // 8)
-        rest = max(1, (level - max(tile, demand.grain)) // 2)
-        return Computing(tile, rest, rest, demand.depth * (max(tile, demand.grain) + 2 * rest))
+        """The least tile is never divided, even if it does not fit."""
+        level = max(memory // demand.depth, _LEAST_TO_COMPUTE)
+        tile = max(min(demand.best_tile, level * 5 // 8), demand.least_tile)
+        rest = max(1, (level - tile) // 2)
+        least_step = max(min(demand.band, _LONGEST_BAND), _LEAST_TO_COMPUTE // 2)
+        return Computing(tile, rest, rest, demand.depth * (tile + 2 * rest), least_step)
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,11 +96,11 @@ class Buffers:
         share = min(memory, max(memory // tasks, 2 * least_step, LEAST_MEMORY))
         computing = None
         if demand:
-            least = max(_COMPUTING_SHARE, 4 * least_step, 4 * demand.depth * demand.grain)
+            least = max(_COMPUTING_SHARE, 4 * least_step, 4 * demand.depth * demand.least_tile)
             share = min(memory, max(share, least))
             for_copying = least_step + LEAST_MEMORY // 2
             computing = Computing.within(min(share // 2, share - for_copying), demand)
-            share = max(share - computing.total, for_copying, share // 4)
+            share = max(share - computing.total, for_copying, share // 4, _LEAST_TO_COMPUTE)
         for_lanes = min(share * 3 // 8, share - least_step)
         lanes = 1
         if remote_source or whole_parts:
@@ -102,6 +109,7 @@ class Buffers:
         if remote_source and for_lanes >= _lane_bytes(request, remote=True):
             fetch, lanes = request, min(_LANES, for_lanes // _lane_bytes(request, remote=True))
         step = share - lanes * _lane_bytes(fetch, remote=remote_source or whole_parts)
+        step = max(step, computing.least_step if computing else 0)
         return Buffers(step, fetch, lanes, remote_source, whole_parts, computing)
 
     @staticmethod

@@ -19,7 +19,7 @@ _TASKS_AT_ONCE = 12
 def traffic_of(tasks: Iterable[Task]) -> Traffic:
     traffic = Traffic()
     for task in tasks:
-        traffic += sum((steps.fill.traffic for steps in steps_of(task)), stored_reads(task))
+        traffic += sum((steps.fill.all_traffic() for steps in steps_of(task)), stored_reads(task))
     return traffic
 
 

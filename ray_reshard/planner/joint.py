@@ -16,8 +16,8 @@ from ray_reshard.planner.segments import Segments
 
 _TOLERATED = 0.05
 _LONGEST_TASK = 512 * MIB
-STEPS_PER_TASK = 32
-"""A task that computes has a schedule for all its steps, which must stay small beside one."""
+# With short steps there is no room to keep the scales of a longer task.
+_MOST_STEPS = 32
 
 
 class JointOutputs:
@@ -34,7 +34,7 @@ class JointOutputs:
 
     def divide(self, parts: Parts, goal: int, step: int) -> list[int]:
         """Return the edges of runs of whole waves, each of at least `goal` bytes."""
-        longest = max(goal, min(_LONGEST_TASK, STEPS_PER_TASK * step))
+        longest = max(goal, min(_LONGEST_TASK, _MOST_STEPS * step))
         totals = np.append(0, np.cumsum(parts.stop - parts.start))
         waves = np.array([*parts.divide(1, longest)[1:-1]], dtype=np.int64)
         at, done = parts.progress[waves, 0], totals[waves]

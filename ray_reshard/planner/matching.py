@@ -33,7 +33,9 @@ class Matcher:
         numbers, owner = np.unique(boxes.tensor, return_inverse=True)
         corners, places = (boxes.start, boxes.stop), (boxes.origin, boxes.strides)
         dtype = self.regions.dtypes[boxes.tensor]
-        return match(*self._pieces(numbers), owner, corners, places, dtype, boxes.tag)
+        pieces, piece_owner = self._pieces(numbers)
+        index = PieceIndex(pieces, piece_owner, enough=2 * len(pieces))
+        return index.copies(owner, corners, places, dtype, boxes.tag)
 
     def _pieces(self, numbers: Ints) -> tuple[Pieces, Ints]:
         """Return one source for each box of these tensors, and each one's place in `numbers`."""
@@ -54,33 +56,80 @@ class Matcher:
         return pieces, owner
 
 
-def match(
-    pieces: Pieces,
-    piece_owner: Ints,
-    owner: Ints,
-    boxes: tuple[Ints, Ints],
-    places: tuple[Ints, Ints],
-    dtype: Ints,
-    tag: Ints,
-) -> Copies:
-    """Return the copies that fill regions from the pieces with the same owner.
+class PieceIndex:
+    """Finds the pieces that boxes overlap. Each piece and each box has an owner, its tensor.
 
-    A region's box is a start and a stop, with a row per axis. Its place is the address that
-    index 0 would have, and strides.
+    Candidates come from a sorted sweep along the axis that rules out most. Further axes are not
+    sorted once there are at most `enough` candidates, and two for each box.
     """
-    write_origin, strides = places
-    piece_start, piece_stop, piece_strides = (
-        columns.T.copy() for columns in (pieces.start, pieces.stop, pieces.strides)
-    )
-    piece, region, low, high = _overlapping(piece_owner, piece_start, piece_stop, owner, *boxes)
-    read_origin = pieces.offset - (piece_start * piece_strides).sum(axis=0)
-    read_strides, write_strides = piece_strides.take(piece, axis=1), strides.take(region, axis=1)
-    blocks = Copies.zeros(len(piece))
-    blocks.source, blocks.stored = pieces.source[piece], pieces.stored[piece]
-    blocks.dtype, blocks.width, blocks.tag = dtype[region], SIZE_BY_CODE[blocks.stored], tag[region]
-    blocks.read_at = read_origin[piece] + (low * read_strides).sum(axis=0)
-    blocks.write_at = write_origin[region] + (low * write_strides).sum(axis=0)
-    return from_blocks(blocks, high - low, read_strides, write_strides)
+
+    def __init__(self, pieces: Pieces, owner: Ints, enough: int = 0) -> None:
+        self._pieces, self._owner, self._enough = pieces, owner, enough
+        self._start, self._stop, self._strides = (
+            columns.T.copy() for columns in (pieces.start, pieces.stop, pieces.strides)
+        )
+        self._origin = pieces.offset - (self._start * self._strides).sum(axis=0)
+        self._order = np.zeros(0, dtype=np.int64)
+        self._sweeps: list[tuple[int, Ints, Ints]] = []
+
+    def _sweep(self, axis: int) -> tuple[int, Ints, Ints]:
+        """Return the room for each owner, the sorted starts, and how far the pieces reach."""
+        if axis == len(self._sweeps):
+            room = int(self._stop[axis].max())
+            key = self._owner * room + self._start[axis]
+            order = np.argsort(key, kind="stable")
+            reach = np.maximum.accumulate((self._owner * room + self._stop[axis])[order])
+            self._sweeps.append((room, key[order], reach))
+            self._order = np.append(self._order, order)
+        return self._sweeps[axis]
+
+    def candidates(self, owner: Ints, start: Ints, stop: Ints) -> tuple[Ints, Ints]:
+        """Return for each box where its candidates begin among the sorted pieces, and how many."""
+        first, count = np.zeros_like(owner), np.full_like(owner, len(self._pieces) + 1)
+        for axis in range(len(start)):
+            room, keys, reach = self._sweep(axis)
+            low = np.searchsorted(reach, owner * room + start[axis], side="right")
+            high = np.searchsorted(keys, owner * room + np.minimum(stop[axis], room))
+            first = np.where(high - low < count, low + axis * len(keys), first)
+            count = np.minimum(count, high - low)
+            if count.sum() <= self._enough + 2 * len(owner):
+                break
+        return first, count
+
+    def copies(
+        self,
+        owner: Ints,
+        boxes: tuple[Ints, Ints],
+        places: tuple[Ints, Ints],
+        dtype: Ints,
+        tag: Ints,
+    ) -> Copies:
+        """Return the copies that fill boxes.
+
+        A box is a start and a stop, with a row per axis. Its place is the address that index 0
+        would have, and strides.
+        """
+        pieces, (write_origin, strides) = self._pieces, places
+        piece, box, low, high = self._overlapping(owner, *boxes)
+        read_strides, write_strides = self._strides.take(piece, axis=1), strides.take(box, axis=1)
+        blocks = Copies.zeros(len(piece))
+        blocks.source, blocks.stored = pieces.source[piece], pieces.stored[piece]
+        blocks.dtype, blocks.width, blocks.tag = dtype[box], SIZE_BY_CODE[blocks.stored], tag[box]
+        blocks.read_at = self._origin[piece] + (low * read_strides).sum(axis=0)
+        blocks.write_at = write_origin[box] + (low * write_strides).sum(axis=0)
+        return from_blocks(blocks, high - low, read_strides, write_strides)
+
+    def _overlapping(self, owner: Ints, start: Ints, stop: Ints) -> tuple[Ints, Ints, Ints, Ints]:
+        """Return the pairs of a piece and a box that share elements, and the corners of those."""
+        first, count = self.candidates(owner, start, stop)
+        box, nth = expand(count)
+        piece = self._order[first[box] + nth]
+        low = np.maximum(self._start.take(piece, axis=1), start.take(box, axis=1))
+        high = np.minimum(self._stop.take(piece, axis=1), stop.take(box, axis=1))
+        if (meet := low < high).all():
+            return piece, box, low, high
+        pairs = np.flatnonzero(meet.all(axis=0))
+        return piece[pairs], box[pairs], low.take(pairs, axis=1), high.take(pairs, axis=1)
 
 
 def _choose_replicas(pieces: Pieces, tensor: Ints, turns: Ints) -> Ints:
@@ -97,34 +146,3 @@ def _choose_replicas(pieces: Pieces, tensor: Ints, turns: Ints) -> Ints:
     size = (boxes.stop - boxes.start).prod(axis=1) * SIZE_BY_CODE[boxes.stored]
     chosen: Ints = order[first + np.where(size >= _SPREAD_FROM_BYTES, turn % count, 0)]
     return chosen
-
-
-def _overlapping(
-    piece_owner: Ints, piece_start: Ints, piece_stop: Ints, owner: Ints, start: Ints, stop: Ints
-) -> tuple[Ints, Ints, Ints, Ints]:
-    """Return the pairs of a piece and a region of one tensor that share a box, and that box.
-
-    Candidates come from a sorted sweep along the axis that rules out most.
-    """
-    best: tuple[Ints, Ints, Ints] | None = None
-    for axis in range(len(start)):
-        room = int(max(piece_stop[axis].max(), stop[axis].max()))
-        key = piece_owner * room + piece_start[axis]
-        order = np.argsort(key, kind="stable")
-        reach = np.maximum.accumulate((piece_owner * room + piece_stop[axis])[order])
-        first = np.searchsorted(reach, owner * room + start[axis], side="right")
-        count = np.searchsorted(key[order], owner * room + stop[axis]) - first
-        if best is None or count.sum() < best[2].sum():
-            best = (order, first, count)
-        if count.sum() <= 2 * (len(order) + len(owner)):
-            break
-    assert best is not None
-    order, first, count = best
-    region, nth = expand(count)
-    piece = order[first[region] + nth]
-    low = np.maximum(piece_start.take(piece, axis=1), start.take(region, axis=1))
-    high = np.minimum(piece_stop.take(piece, axis=1), stop.take(region, axis=1))
-    if (meet := low < high).all():
-        return piece, region, low, high
-    pairs = np.flatnonzero(meet.all(axis=0))
-    return piece[pairs], region[pairs], low.take(pairs, axis=1), high.take(pairs, axis=1)

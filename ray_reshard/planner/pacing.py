@@ -6,7 +6,6 @@ from ray_reshard.core.sizes import GIB, MIB
 from ray_reshard.planner.banding import GOOD_REQUEST, in_bands
 from ray_reshard.planner.buffers import Buffers
 from ray_reshard.planner.counting import traffic_of
-from ray_reshard.planner.joint import STEPS_PER_TASK
 from ray_reshard.planner.steps import transposes_much
 from ray_reshard.planner.tasks import Pace, Planner
 from ray_reshard.planner.unpacking import any_compressed, memory_for_chunks
@@ -44,8 +43,6 @@ def choose_pace(
         small = buffers.step if buffers.remote else min(128 * MIB, total // 8 + 1)
         many = _CLUSTER_TASKS if cores == 1 else _PROCESS_TASKS
         task_bytes = max(small, min(total // many, 2 * GIB))
-        if buffers.computing:
-            task_bytes = min(task_bytes, STEPS_PER_TASK * buffers.step)
         concurrency = max(1, min(tasks, memory // buffers.total))
         return Pace(buffers, task_bytes, concurrency, whole_files, joins=compressed)
 

@@ -1,16 +1,21 @@
 """What a plan will cost, as plain arithmetic."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import groupby, islice
 from typing import Literal
 
 import numpy as np
 
 from ray_reshard.core.checkpoint import Checkpoint
+from ray_reshard.core.computed import Computation
 from ray_reshard.core.sizes import KIB, MIB
+from ray_reshard.core.sources import Source
+from ray_reshard.core.tensor import Pieces
 from ray_reshard.planner import crumbs
 from ray_reshard.planner.parts import Parts
 from ray_reshard.planner.reads import Traffic
+from ray_reshard.planner.steps import MUCH
 from ray_reshard.planner.tasks import Pace, Planner
 
 # Python with numpy and pyarrow; and the clients of a remote store or of Ray, each.
@@ -20,6 +25,11 @@ _CLIENT = 96 * MIB
 _PER_PIECE = 2 * KIB
 _PER_STRETCH = 1 * KIB
 _PER_COPY = 1 * KIB
+# numba and LLVM, while they compile a loop that is not yet in the cache.
+_COMPILER = 128 * MIB
+# The tiles that a task has planned ahead, for each level of nesting.
+_TILE_TABLES = 8 * MIB
+_TENSORS_AT_ONCE = 256
 _SAMPLES = 3
 
 _REQUEST_SECONDS = 0.03
@@ -42,25 +52,59 @@ def most_copies(planner: Planner, runs: Sequence[Parts], pace: Pace) -> int:
     for at in segments.start[segments.tensor == np.argmax([*fineness, 0])][:1]:
         chosen |= {n for n, run in enumerate(runs) if ((run.start <= at) & (at < run.stop)).any()}
     tasks = planner.tasks([runs[n] for n in chosen], pace.buffers)
-    return max((len(task.copies) for task in tasks), default=0)
+    return max((len(task.copies) + _input_pieces(task.sources) for task in tasks), default=0)
+
+
+def _input_pieces(sources: Iterable[Source]) -> int:
+    made = (source for source in sources if isinstance(source, Computation))
+    return sum(len(tensor.pieces) for source in made for tensor, _ in source.inputs)
+
+
+def _needs_loops(planner: Planner, pace: Pace) -> bool:
+    """Whether tasks may compute, cast or transpose, for which they load compiled loops."""
+    if planner.demand or planner.reductions:
+        return True
+    by_ndim = sorted(planner.segments.tensors, key=lambda tensor: tensor.ndim)
+    for _, group in groupby(by_ndim, lambda tensor: tensor.ndim):
+        while some := list(islice(group, _TENSORS_AT_ONCE)):
+            pieces = Pieces.concatenate([tensor.pieces for tensor in some])
+            dtypes = np.repeat([t.dtype.code for t in some], [len(t.pieces) for t in some])
+            strides = pieces.strides * (pieces.stop - pieces.start > 1)
+            last = strides.max(axis=1, initial=0)
+            for stride in strides.T:
+                last = np.where(stride > 0, stride, last)
+            is_turned = ((strides > 0) & (strides < last[:, None])).any()
+            if (pieces.stored != dtypes).any() or (is_turned and pace.buffers.step >= MUCH):
+                return True
+    return False
 
 
 def peak_memory(
-    source: Checkpoint, planner: Planner, pace: Pace, copies: int, held: int, *, ray: bool
+    source: Checkpoint,
+    planner: Planner,
+    paces: Sequence[Pace],
+    copies: int,
+    held: int,
+    *,
+    ray: bool,
 ) -> int:
     """Return a bound on the resident memory of any one process.
 
-    `held` is the most that this process has held so far, which the metadata cannot exceed.
+    `paces` are those of the target and of the reductions before it. `held` is the most that this
+    process has held so far, which the metadata cannot exceed.
     """
-    segments = planner.segments
+    segments, pace = planner.segments, paces[0]
     stored = sum(len(tensor.pieces) for tensor in source.tensors.values())
     wanted = sum(len(tensor.pieces) for tensor in segments.tensors)
+    wanted += 2 * _input_pieces(planner.computations)
     metadata = min(held, (stored + wanted + len(segments.items)) * _PER_PIECE)
-    tasks = pace.concurrency * copies * _PER_COPY
+    tables = copies * _PER_COPY + _TILE_TABLES * (planner.demand.depth if planner.demand else 0)
+    tasks = max(each.concurrency * (tables + each.buffers.total) for each in paces)
     progress = (len(segments.items) + len(planner.parts)) * _PER_STRETCH
     progress += crumbs.memory_for(segments.tensors) if pace.bands else 0
     libraries = _LIBRARIES + _CLIENT * (pace.buffers.remote + ray)
-    return libraries + metadata + progress + tasks + pace.concurrency * pace.buffers.total
+    libraries += _COMPILER * _needs_loops(planner, pace)
+    return libraries + metadata + progress + tasks
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -20,6 +20,8 @@ _MARGIN = 64
 _SMALLEST_BLOCK = 4096
 # A tile that lies across two steps must be kept, so steps that compute are longer.
 _COMPUTED_BLOCK = 4 * BLOCK
+MUCH = 32 * BLOCK
+"""A task that transposes so many bytes, in steps as long, loads a compiled loop for it."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -41,7 +43,7 @@ def steps_of(task: Task) -> Iterator[Steps]:
     """Steps between local files are one wave of blocks, which stays in cache."""
     buffers, blocks = task.buffers, task.parts
     stream = streams(task)
-    block = _COMPUTED_BLOCK if buffers.computing else BLOCK
+    block = max(_COMPUTED_BLOCK, buffers.computing.least_step) if buffers.computing else BLOCK
     if not buffers.whole_parts and (stream or blocks.nbytes > buffers.step):
         per_file = buffers.step // len(distinct(file_of(blocks.start)))
         size = max(_SMALLEST_BLOCK, 1 << max(per_file.bit_length() - 1, 0))
@@ -67,6 +69,13 @@ def streams(task: Task) -> bool:
 
 def transposes_much(copies: Copies) -> bool:
     return len(_large_transposes(copies)) > 0
+
+
+def needs_loops(task: Task) -> bool:
+    """Whether its transposes are worth a compiled loop, or it has loaded others anyway."""
+    copies = task.copies
+    turned = (copies.rows * copies.columns * copies.width)[copies.is_transposed].sum()
+    return bool(task.buffers.computing or min(turned, task.buffers.step) >= MUCH)
 
 
 def _large_transposes(copies: Copies) -> Copies:

@@ -1,5 +1,6 @@
 """Dividing a target into tasks, which are built one at a time."""
 
+import copy
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,7 +10,7 @@ import numpy as np
 
 from ray_reshard.core.arrays import Ints, Mask, distinct, ints
 from ray_reshard.core.compressed import Compressed
-from ray_reshard.core.computed import ORIGIN, Computation, Maximum, sources_of, with_inputs
+from ray_reshard.core.computed import ORIGIN, Computation, Reduction, sources_of, with_inputs
 from ray_reshard.core.shard import FileImage
 from ray_reshard.core.sources import ZEROS, MemorySource, Source
 from ray_reshard.core.tensor import Pieces
@@ -21,11 +22,11 @@ from ray_reshard.planner.joint import JointOutputs
 from ray_reshard.planner.matching import Matcher
 from ray_reshard.planner.parts import Parts, cut_into_parts
 from ray_reshard.planner.segments import LITERAL, Segments, address, file_of, overlaps
-from ray_reshard.planner.tiles import tile_bytes
+from ray_reshard.planner.tiles import demand_of
 from ray_reshard.planner.unpacking import joined
 
 _ZEROS = MemorySource("zeros", bytes(16))
-_NOT_READ_BY_RANGE = (MemorySource, Computation, Maximum, Compressed)
+_NOT_READ_BY_RANGE = (MemorySource, Computation, Reduction, Compressed)
 # The places that are tried for the edges of tasks, between compressed chunks.
 _CUTS = 2048
 _SHORTEST_TASK = 32 << 20
@@ -84,20 +85,27 @@ class Planner:
         )
         self.demand: Demand | None = None
         self._joint: JointOutputs | None = None
-        self.maxima: list[Maximum] = []
-        """Those that the target depends on. A first pass must find them before any task runs."""
-        if any(isinstance(source, Computation) for source in sources):
-            used = [sources[n] for n in with_inputs(sources_of(self.segments.tensors), sources)]
-            self.maxima = [source for source in used if isinstance(source, Maximum)]
-            if made := [source for source in used if isinstance(source, Computation)]:
-                grain = max(tile_bytes(source, source.grain) for source in made)
-                self.demand = Demand(max(source.depth for source in made), grain)
+        self.reductions: list[int] = []
+        """The sources that must be reduced before any task runs."""
+        self.computations: list[Computation] = []
+        if any(isinstance(source, Computation | Reduction) for source in sources):
+            used = with_inputs(sources_of(self.segments.tensors), sources)
+            self.reductions = [n for n in used if isinstance(sources[n], Reduction)]
+            made = [source for n in used if isinstance(source := sources[n], Computation)]
+            self.computations, self.demand = made, demand_of(made) if made else None
             if any(len(source.outputs) > 1 for source in made):
                 self._joint = JointOutputs(self.segments, sources)
         self._matcher = Matcher(self.segments)
         rows = np.zeros((0, 4), dtype=np.int64) if predictions is None else predictions
         self.predicted = rows.take(address(rows[:, 0], rows[:, 1]).argsort(kind="stable"), 0)
         self._predicted_at = address(self.predicted[:, 0], self.predicted[:, 1])
+
+    def reading_from(self, sources: Sequence[Source]) -> "Planner":
+        """Return the same plan with these sources, in which results stand for reductions."""
+        planner = copy.copy(self)
+        planner.sources, planner._sources_and_zeros = sources, [*sources, _ZEROS]
+        planner.reductions = []
+        return planner
 
     @cached_property
     def places(self) -> Places:

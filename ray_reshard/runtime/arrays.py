@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from ray_reshard.compute.tiles import Array
-from ray_reshard.core.arrays import Ints
+from ray_reshard.core.arrays import Array, Ints
 from ray_reshard.core.shard import FileImage, Shard
 from ray_reshard.core.sources import Source
 from ray_reshard.planner.buffers import DEFAULT_MEMORY
@@ -11,9 +10,9 @@ from ray_reshard.planner.pacing import choose_pace
 from ray_reshard.planner.rounds import Rounds
 from ray_reshard.planner.tasks import Planner
 from ray_reshard.runtime.executor import ThreadExecutor
-from ray_reshard.runtime.first_pass import find_maxima
-from ray_reshard.runtime.kernel import CopyJob
+from ray_reshard.runtime.kernel import CopyJob, refuse_overflow
 from ray_reshard.runtime.progress import silent
+from ray_reshard.runtime.reductions import with_reductions
 from ray_reshard.runtime.resources import Resources
 from ray_reshard.runtime.sinks import ArraySink
 
@@ -27,11 +26,12 @@ def read_arrays(
     """Return new arrays, reading only the ranges that they need."""
     planner = Planner([FileImage("memory", [*shards])], sources, predictions)
     sink, executor = ArraySink([shard.nbytes for shard in shards]), ThreadExecutor()
-    find_maxima(planner, Resources(executor, memory, silent))
+    planner, _ = with_reductions(planner, Resources(executor, memory, silent))
     pace = choose_pace(planner, memory, executor.cores, remote_target=False)
     for tasks in (rounds := Rounds(planner, pace)):
         jobs = (CopyJob(task, {0: sink}, checksums=False) for task in tasks)
         for outcome in executor.run(jobs, pace.concurrency):
+            refuse_overflow(outcome, planner)
             rounds.hold(outcome.kept)
     return [
         data.view(shard.tensor.dtype.to_numpy()).reshape(shard.shape)

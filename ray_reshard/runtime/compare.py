@@ -7,8 +7,7 @@ from itertools import chain, count, islice, pairwise, tee
 
 import numpy as np
 
-from ray_reshard.compute.tiles import Array
-from ray_reshard.core.arrays import Shape
+from ray_reshard.core.arrays import Array, Shape
 from ray_reshard.core.box import Box
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.dtypes import DType
@@ -19,8 +18,8 @@ from ray_reshard.core.tensor import Tensor
 from ray_reshard.planner.buffers import LEAST_MEMORY, Buffers
 from ray_reshard.planner.tasks import Pace, Planner, Task
 from ray_reshard.planner.unpacking import any_compressed, joined, memory_for_chunks
-from ray_reshard.runtime.first_pass import find_maxima
 from ray_reshard.runtime.kernel import CopyJob
+from ray_reshard.runtime.reductions import with_reductions
 from ray_reshard.runtime.resources import Resources
 from ray_reshard.runtime.sinks import ArraySink
 from ray_reshard.runtime.unpacking import Unpacked
@@ -178,7 +177,7 @@ def _tasks(
     ]
     planner = Planner(images, checkpoint.sources, checkpoint.predictions)
     remote = any(source.remote for source in checkpoint.sources)
-    find_maxima(planner, resources)
+    planner, _ = with_reductions(planner, resources)
     unpacked = memory_for_chunks(memory) if any_compressed(checkpoint.sources) else 0
     buffers = Buffers.within(
         memory - unpacked,

@@ -16,9 +16,9 @@ from ray_reshard.planner.tasks import Pace, Planner, Task
 from ray_reshard.runtime import checksums
 from ray_reshard.runtime.computing import Errors, add_errors
 from ray_reshard.runtime.executor import Job, ThreadExecutor
-from ray_reshard.runtime.first_pass import find_maxima
-from ray_reshard.runtime.kernel import CopyJob, Outcome
+from ray_reshard.runtime.kernel import CopyJob, Outcome, refuse_overflow
 from ray_reshard.runtime.locality import Locality, divided
+from ray_reshard.runtime.reductions import with_reductions
 from ray_reshard.runtime.resources import Resources
 from ray_reshard.runtime.workspace import Workspace
 from ray_reshard.storage import retries
@@ -113,9 +113,9 @@ class Copying:
         """Yield an entry for each task that has nothing to object to."""
         parts = self._planner.parts.take(self._planner.undone(done))
         if len(parts):
-            self.totals.traffic += find_maxima(self._planner, self._resources)
+            self._planner, traffic = with_reductions(self._planner, self._resources)
+            self.totals.traffic += traffic
         not_finite: set[int] = set()
-        overflowed: set[int] = set()
         with (
             self._resources.progress("Writing", parts.nbytes) as advance,
             closing(self._outcomes(uploads, set(done), check_finite)) as outcomes,
@@ -124,7 +124,7 @@ class Copying:
                 self._count(outcome, 0 if self._in_threads else retried)
                 advance(outcome.bytes_written)
                 not_finite |= outcome.not_finite
-                overflowed |= outcome.overflowed
+                refuse_overflow(outcome, self._planner)
                 if outcome.receipts and not outcome.not_finite:
                     tags = [(*key, tag) for key, tag in outcome.receipts.items()]
                     yield Entry(
@@ -135,8 +135,6 @@ class Copying:
                 f"Tensor {self._names_at(not_finite)} of {source_url} holds NaN or infinity. "
                 "Nothing was committed. Convert an earlier checkpoint, or drop --check-finite."
             )
-        if overflowed:
-            log.warning("The cast overflowed to infinity in %s.", self._names_at(overflowed))
 
     def _outcomes(
         self, uploads: Sequence[Upload | Nowhere], done: set[tuple[int, int]], check_finite: bool

@@ -1,79 +1,92 @@
 """Filling buffers: fetching ranges, and assembling them with numpy."""
 
+import weakref
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 import xxhash
 
-from ray_reshard.compute.casts import all_finite, cast_into
-from ray_reshard.compute.tiles import Array, copy_into
 from ray_reshard.core import stopping
-from ray_reshard.core.dtypes import DTYPES
+from ray_reshard.core.arrays import BITS, Array, Tile
+from ray_reshard.core.dtypes import DTYPES, DType
 from ray_reshard.core.errors import MispredictedError
 from ray_reshard.core.sources import Reader, Rows
+from ray_reshard.kernels.casts import all_finite, cast_into, copy_into
 from ray_reshard.planner.copies import Copy
 from ray_reshard.planner.crumbs import KEEP
 from ray_reshard.planner.fills import CHECK, Fill
-from ray_reshard.planner.reads import Reads
-from ray_reshard.planner.steps import Steps
+from ray_reshard.planner.reads import Reads, Traffic
+from ray_reshard.planner.steps import Steps, needs_loops
 from ray_reshard.planner.tasks import Task
-from ray_reshard.runtime.computing import Errors, Tiles
+from ray_reshard.runtime.computing import InputOverflowError, Results, Tiles
 from ray_reshard.runtime.handles import Handles
 from ray_reshard.runtime.lanes import Lanes
 
-_BITS = [np.dtype(f"u{dtype.size}") for dtype in DTYPES]
+_BITS = [BITS[dtype.size] for dtype in DTYPES]
 
 # Source, start, stop, whether by rows, and copies.
 _Read = tuple[int, int, int, bool, list[Copy]]
 
 
 class Filler:
-    """It notes the target's addresses at which it found bad values."""
+    """Fills the buffers of one task, and keeps what it finds on the way.
+
+    `overflowed` and `not_finite` have the target's addresses at which there are bad values.
+    """
 
     def __init__(
         self, task: Task, readers: Handles[Reader], lanes: Lanes, *, check_finite: bool
     ) -> None:
-        self._task, self._buffers, self._readers, self._lanes = task, task.buffers, readers, lanes
-        self._check_finite, self._scratch = check_finite, task.buffers.scratch
-        self.overflowed: set[int] = set()
+        self.task, self.readers, self.lanes, self._check_finite = task, readers, lanes, check_finite
+        self.has_loops = needs_loops(task)
+        self.overflowed: dict[int, tuple[DType, str]] = {}
         self.not_finite: set[int] = set()
-        self.errors: Errors = {}
+        self.results, self.traffic = Results(), Traffic()
         self.kept: dict[int, bytes] = {}
 
     def of_steps(self, steps: Steps) -> Callable[[int, memoryview], None]:
         """Return what fills a buffer with the blocks of a step."""
-        self._steps = steps
-        return self._filler(steps.fill, is_target=True)
+        return _Buffer(self, steps.fill, steps, check_finite=self._check_finite).fill
 
-    def _filler(self, fill: Fill, *, is_target: bool) -> Callable[[int, memoryview], None]:
-        """Any other buffer than the target's holds the inputs of computations."""
-        reads, tiles = _reads(fill.reads), None
-        if visits := fill.visits:
-            gather = self._filler(visits.inner, is_target=False)
-            put = partial(self._put, is_target)
-            tiles = Tiles(visits, self._task.sources, gather, put, self.errors)
+    def fold(self, fill: Fill) -> None:
+        """Make the visits of reducers, which write to no buffer."""
+        _Buffer(self, fill).fill(0, memoryview(b""))
 
-        def fill_step(step: int, into: memoryview) -> None:
-            stopping.check()
-            ranges = reads(step)
-            if self._buffers.remote_source:
-                lengths = [stop - start for _, start, stop, _, _ in ranges]
-                fetch = partial(self._fetch, is_target, into)
-                self._lanes.each(fetch, [(read,) for read in ranges], lengths)
-            else:
-                for read in ranges:
-                    self._fetch(is_target, into, read)
-            if tiles:
-                tiles.fill(step, into)
 
-        return fill_step
+class _Buffer:
+    """Fills the target's buffer if it has `steps`, and else one with the inputs of tiles."""
 
-    def _fetch(self, is_target: bool, into: memoryview, read: _Read) -> None:
+    def __init__(
+        self, filler: Filler, fill: Fill, steps: Steps | None = None, *, check_finite: bool = False
+    ) -> None:
+        self._filler, self._steps, self._check_finite = filler, steps, check_finite
+        self._task, self._lanes, self._reads = filler.task, filler.lanes, _reads(fill.reads)
+        self._scratch, self._tiles = filler.task.buffers.scratch, None
+        if fill.visits:
+            # A proxy, or this and its tiles would keep each other's memory until a collection.
+            self._tiles = Tiles(fill.visits, filler.task, weakref.proxy(self), filler.results)
+        filler.traffic += fill.traffic
+
+    def inner(self, fill: Fill) -> Callable[[int, memoryview], None]:
+        return _Buffer(self._filler, fill).fill
+
+    def fill(self, step: int, into: memoryview) -> None:
+        stopping.check()
+        ranges = self._reads(step)
+        if self._task.buffers.remote_source:
+            lengths = [stop - start for _, start, stop, _, _ in ranges]
+            self._lanes.each(self._fetch, [(into, read) for read in ranges], lengths)
+        else:
+            for read in ranges:
+                self._fetch(into, read)
+        if self._tiles:
+            self._tiles.fill(step, into)
+
+    def _fetch(self, into: memoryview, read: _Read) -> None:
         source, start, stop, by_rows, copies = read
-        read_into, first = self._readers[source].read_into, copies[0]
-        gather_into = getattr(self._readers[source], "gather_into", None)
+        reader, first = self._filler.readers[source], copies[0]
+        read_into, gather_into = reader.read_into, getattr(reader, "gather_into", None)
         if gather_into and (packed := _packed(copies, stop - start)):
             wanted, copies, length = packed
             gather_into(wanted, fetched := self._lanes.buffer(length))
@@ -84,36 +97,41 @@ class Filler:
             for row in range(first.rows):
                 read_into(first.read_at + row * first.read_row, fetched[row * span :][:span])
             start, copies = first.read_at, [first._replace(read_row=span)]
-        elif _follow_each_other(copies) and not (self._check_finite and is_target):
+        elif _follow_each_other(copies) and not self._check_finite:
             read_into(start, into[first.write_at : first.write_at + stop - start])
             return
         else:
             read_into(start, fetched := self._lanes.buffer(stop - start))
         with self._lanes.assembling:
-            self._assemble(is_target, copies, fetched, start, into)
+            self._assemble(copies, fetched, start, into)
 
     def _assemble(
-        self, is_target: bool, copies: list[Copy], fetched: memoryview, start: int, into: memoryview
+        self, copies: list[Copy], fetched: memoryview, start: int, into: memoryview
     ) -> None:
         for copy in copies:
             at, strides = copy.read_at - start, (copy.read_row, copy.read_column)
             if copy.dtype == CHECK:
                 self._check_prediction(copy.write_at, fetched[at : at + copy.width])
             elif copy.dtype == KEEP:
-                self.kept[copy.write_at] = bytes(fetched[at : at + copy.width])
+                self._filler.kept[copy.write_at] = bytes(fetched[at : at + copy.width])
             else:
-                old = np.ndarray(copy[:2], _BITS[copy.stored], fetched, at, strides)
-                self._put(is_target, copy, old, into)
+                self.put(copy, np.ndarray(copy[:2], _BITS[copy.stored], fetched, at, strides), into)
 
-    def _put(self, is_target: bool, copy: Copy, old: Array, into: memoryview) -> None:
-        strides, scratch = (copy.write_row, copy.write_column), self._scratch
-        new = np.ndarray(old.shape, _BITS[copy.dtype], into, copy.write_at, strides)
+    def put(self, copy: Copy, bits: Array, buffer: memoryview) -> None:
+        strides, dtype = (copy.write_row, copy.write_column), DTYPES[copy.dtype]
+        new = np.ndarray(bits.shape, _BITS[copy.dtype], buffer, copy.write_at, strides)
         if copy.stored == copy.dtype:
-            copy_into(new, old, scratch)
-        elif cast_into(new, old, DTYPES[copy.dtype], DTYPES[copy.stored], scratch) and is_target:
-            self.overflowed.add(self._address_in(copy))
-        if self._check_finite and is_target and not all_finite(new, DTYPES[copy.dtype], scratch):
-            self.not_finite.add(self._address_in(copy))
+            copy_into(new, bits, self._scratch, much=self._filler.has_loops)
+        elif not cast_into(Tile(new, dtype), Tile(bits, DTYPES[copy.stored]), self._scratch):
+            if self._steps is None:
+                raise InputOverflowError(copy.write_at)
+            url = self._task.sources[copy.source].url
+            self._filler.overflowed[self._address_in(copy)] = dtype, url
+        self.check(copy, new)
+
+    def check(self, copy: Copy, bits: Array) -> None:
+        if self._check_finite and not all_finite(Tile(bits, DTYPES[copy.dtype]), self._scratch):
+            self._filler.not_finite.add(self._address_in(copy))
 
     def _check_prediction(self, row: int, found: memoryview) -> None:
         source, offset, _, predicted = self._task.predictions[row].tolist()
@@ -126,6 +144,7 @@ class Filler:
     def _address_in(self, copy: Copy) -> int:
         """Return the target address of the last byte of a copy's first element."""
         steps, last = self._steps, copy.write_at + DTYPES[copy.dtype].size - 1
+        assert steps is not None
         block = np.flatnonzero((steps.block_step == copy.tag) & (steps.block_at <= last))[-1]
         return int(steps.blocks.start[block] + last - steps.block_at[block])
 

@@ -5,10 +5,13 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from ray_reshard.core.arrays import Ints
+from ray_reshard.core.arrays import Ints, ints
+from ray_reshard.core.computed import too_large_for
+from ray_reshard.core.dtypes import DType
+from ray_reshard.core.errors import DamagedCheckpointError
 from ray_reshard.planner.reads import Traffic
 from ray_reshard.planner.steps import Steps, steps_of
-from ray_reshard.planner.tasks import Task
+from ray_reshard.planner.tasks import Planner, Task
 from ray_reshard.runtime.computing import Errors
 from ray_reshard.runtime.filling import Filler
 from ray_reshard.runtime.handles import Handles
@@ -37,12 +40,18 @@ class Outcome:
     """By file and part number."""
     bytes_written: int = 0
     traffic: Traffic = field(default_factory=Traffic)
-    overflowed: set[int] = field(default_factory=set)
-    """Addresses in tensors where a cast overflowed."""
+    overflowed: dict[int, tuple[DType, str]] = field(default_factory=dict)
+    """Addresses in tensors where a cast overflowed, each with its dtype and the file it read."""
     not_finite: set[int] = field(default_factory=set)
     errors: Errors = field(default_factory=dict)
     kept: dict[int, bytes] = field(default_factory=dict)
     """Crumbs, for the tasks of a later round."""
+
+
+def refuse_overflow(outcome: Outcome, planner: Planner) -> None:
+    for address, (dtype, url) in sorted(outcome.overflowed.items()):
+        (name,) = planner.segments.names_at(ints([address]))
+        raise DamagedCheckpointError(f"Tensor {name!r} of {url} {too_large_for(dtype)}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,19 +88,18 @@ class _Kernel:
         self._output = Output(writers, checksums=job.checksums)
 
     def run(self) -> Outcome:
-        task, filler, traffic = self._job.task, self._filler, Traffic()
+        task, filler = self._job.task, self._filler
         for steps in steps_of(task):
             self._take(steps)
-            traffic += steps.fill.traffic
         return Outcome(
             task.stretches,
             self._output.checksums(),
             self._output.receipts,
             task.parts.nbytes,
-            traffic + self._unpacked.traffic,
+            filler.traffic + self._unpacked.traffic,
             filler.overflowed,
             filler.not_finite,
-            filler.errors,
+            filler.results.errors,
             filler.kept,
         )
 

@@ -10,7 +10,7 @@ import xxhash
 from msgspec.structs import replace
 
 from ray_reshard.core.checkpoint import Checkpoint
-from ray_reshard.core.computed import Computation, Maximum
+from ray_reshard.core.computed import Computation, Reduction
 from ray_reshard.core.errors import (
     DamagedCheckpointError,
     MispredictedError,
@@ -65,7 +65,7 @@ class Work:
         receipt = Receipt(
             VERSION, format_name, plan, files, checks, job_options, stamp_of(sources), job=job
         )
-        read = [source for source in sources if not isinstance(source, Computation | Maximum)]
+        read = [source for source in sources if not isinstance(source, Computation | Reduction)]
         versions = repr([(source.url, source.size, source.version) for source in read])
         run = Run(
             VERSION,

@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 
 from ray_reshard.core import remap
 from ray_reshard.core.checkpoint import Checkpoint
-from ray_reshard.core.computed import FLOAT32, WHOLE, Input, Output, Result, compute, maximum
+from ray_reshard.core.computed import FLOAT32, WHOLE, Input, Kernel, Output, compute
 from ray_reshard.core.dtypes import BY_NAME
 from ray_reshard.core.shard import FileImage, Shard
 from ray_reshard.ops.shifting import shifted
+from ray_reshard.planner import buffers, fills, tiles
 from ray_reshard.planner.segments import Segments
 from ray_reshard.runtime.arrays import read_arrays
 from tests.support.pieces import in_memory, scattered
@@ -28,14 +29,33 @@ def block_sums(values, block):
 
 
 @dataclass(frozen=True)
-class TimesAndSums:
+class TimesAndSums(Kernel):
     block: tuple
     version = 1
 
-    def __call__(self, shape, inputs):
-        values = inputs[0] * inputs[1]
-        assert values.shape == shape
-        return Result([values, block_sums(values, self.block)])
+    @property
+    def identity(self):
+        return "times and sums", self.version, self.block
+
+    def __call__(self, origin, inputs, out):
+        values = np.multiply(inputs[0].array, inputs[1].array, out=out[0].array)
+        out[1].array[...] = block_sums(values, self.block)
+
+
+class Places(Kernel):
+    """Adds to each element a number that depends on where it lies."""
+
+    identity = ("places", 1)
+
+    def __call__(self, origin, inputs, out):
+        rows, columns = np.indices(out[0].shape)
+        out[0].array[...] = inputs[0].array + (rows + origin[0]) % 5 - (columns + origin[1]) % 3
+
+
+def with_places(checkpoint, tensor, array):
+    rows, columns = np.indices(array.shape)
+    (made,) = compute(checkpoint, "p", Places(), tensor.shape, [Input(tensor)])
+    return made, (array + rows % 5 - columns % 3).astype("f4")
 
 
 def times_and_sums(checkpoint, tensor, factor, block):
@@ -74,40 +94,46 @@ def remapped(tensor, array, data):
     return remap.reshape(tensor, array.shape), array
 
 
-@settings(max_examples=150)
+@settings(max_examples=60)
 @given(
     shape=st.tuples(st.integers(1, 96), st.integers(1, 96)),
     memory=st.sampled_from([64 << 10, 200 << 10, 64 << 20]),
+    planned_ahead=st.sampled_from([4, 40, 4096]),
     data=st.data(),
 )
-def test_computations_nest_and_take_any_remapping_before_and_after(shape, memory, data):
+def test_computations_nest_and_take_any_remapping_before_and_after(
+    shape, memory, planned_ahead, data
+):
     checkpoint = Checkpoint("test", "memory")
     array = np.random.default_rng(0).integers(-3, 4, shape).astype("f4")
     tensor, results = scattered(checkpoint, array, data), []
     two = in_memory(checkpoint, np.full((1, 1), 2, "f4"))
     for _ in range(data.draw(st.integers(1, 3))):
+        for _ in range(data.draw(st.integers(0, 2))):
+            tensor, array = with_places(checkpoint, tensor, array)
         block = data.draw(st.tuples(st.integers(0, 9), st.integers(0, 9)))
         tensor, sums = times_and_sums(checkpoint, tensor, two, block)
         results += [remapped(sums, block_sums(array * 2, block), data)]
         tensor, array = remapped(tensor, array * 2, data)
     results = data.draw(st.permutations([(tensor, array), *results]))
     shards = [Shard.whole("", tensor) for tensor, _ in results]
-    found = read_arrays(shards, checkpoint.sources, memory=memory)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(buffers, "_LEAST_TO_COMPUTE", 1024)
+        patch.setattr(tiles, "_MOST_USES", planned_ahead)
+        patch.setattr(fills, "_MOST_COPIES", planned_ahead)
+        found = read_arrays(shards, checkpoint.sources, memory=memory)
     for actual, (_, expected) in zip(found, results, strict=True):
         np.testing.assert_array_equal(actual, expected, strict=True)
 
 
-def test_a_first_pass_finds_a_maximum_over_several_tensors():
+def test_kernels_on_one_grid_become_one_computation():
     checkpoint = Checkpoint("test", "memory")
-    arrays = np.random.default_rng(0).integers(-99, 99, (2, 300, 70)).astype("f4")
-    tensors = [in_memory(checkpoint, array) for array in arrays]
-    one = in_memory(checkpoint, np.ones((1, 1), "f4"))
-    largest = maximum(checkpoint, [times_and_sums(checkpoint, t, one, (2, 3))[1] for t in tensors])
-    scaled, _ = times_and_sums(checkpoint, tensors[0], largest, (1, 1))
-    found = read_arrays([Shard.whole("", scaled), Shard.whole("", largest)], checkpoint.sources)
-    expected = max(block_sums(array, (2, 3)).max() for array in arrays)
-    assert found[1].item() == expected
-    np.testing.assert_array_equal(found[0], arrays[0] * expected)
+    tensor = in_memory(checkpoint, array := np.ones((6, 6), "f4"))
+    for _ in range(3):
+        tensor, array = with_places(checkpoint, tensor, array)
+    assert checkpoint.sources[-1].depth == 1
+    with_places(checkpoint, remap.transpose(tensor, [1, 0]), array)
+    assert checkpoint.sources[-1].depth == 2
 
 
 @pytest.mark.parametrize("shape", [(), (0, 3), (500,), (3, 4, 5)])
@@ -122,7 +148,7 @@ def test_steps_are_carried_in_float32_and_rounded_once(shape):
     assert [a.tobytes() for a in found] == [a.tobytes() for a in expected]
 
 
-def test_the_plan_hash_covers_a_function_its_version_and_its_inputs(monkeypatch):
+def test_the_plan_hash_covers_a_kernel_its_version_and_its_inputs(monkeypatch):
     def plan(block=(1, 1), start=0):
         checkpoint = Checkpoint("test", "memory")
         rows = remap.narrow(in_memory(checkpoint, np.ones((4, 4), "f4")), 0, start, start + 2)

@@ -71,7 +71,8 @@ def test_measured_memory_stays_within_the_projection(tmp_path):
     peaks = dict(memory.cases(tmp_path, 8192, "8MiB", ["dcp", "mindspore"]))
     assert len(peaks) == 7
     for case, (projected, measured) in peaks.items():
-        assert measured <= projected < 160 * MIB, case
+        compiler = 128 * MIB * case.startswith("cast")
+        assert measured <= projected < 160 * MIB + compiler, case
 
 
 def test_the_projection_holds_for_many_tiny_pieces(tmp_path):

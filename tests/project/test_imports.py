@@ -13,13 +13,14 @@ MAY_IMPORT = {
     "sharding": {"core"},
     "ops": {"core", "sharding"},
     "model": {"core", "sharding", "ops", "storage", "containers"},
-    "compute": {"core", "sharding", "ops", "storage", "model"},
+    "kernels": {"core"},
+    "compute": {"core", "kernels", "sharding", "ops", "storage", "model"},
     "storage": {"core"},
     "containers": {"core", "sharding", "storage"},
     "discovery": {"core", "storage", "containers"},
     "mapping": {"core", "sharding", "ops", "model"},
     "planner": {"core"},
-    "runtime": {"core", "sharding", "compute", "planner", "storage"},
+    "runtime": {"core", "sharding", "kernels", "planner", "storage"},
     "report": {"core", "sharding", "planner", "model"},
 }
 MAY_IMPORT["frameworks"] = MAY_IMPORT.keys() - {"planner", "runtime", "report"}

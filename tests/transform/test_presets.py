@@ -193,9 +193,3 @@ def test_one_pass_rounds_once(bench):
         bench.convert(
             source, transforms=[{"op": "cast", "match": "w", "dtype": "bf16"}], dtype="fp32"
         )
-
-
-def test_an_overflow_is_reported(bench, caplog):
-    source = bench.source({"large": np.array([1, 7e4], np.float32)})
-    assert bench.whole(source, dtype="fp16")["large"].tolist() == [1, np.inf]
-    assert "'large'" in caplog.text

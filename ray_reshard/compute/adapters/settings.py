@@ -19,6 +19,8 @@ _HARMLESS = frozenset(
         *("loftq_config", "velora_config"),
     }
 )
+# The largest float32.
+_LARGEST_ALPHA = 3.4e38
 _KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "mica")
 
 
@@ -66,6 +68,12 @@ def parse_settings(document: dict[str, Any], origin: str, *, with_base: bool) ->
     if not with_base and settings.init_lora_weights not in _KEEP_THE_BASE:
         cause = f"init_lora_weights {settings.init_lora_weights!r}, which changes the base weights"
         raise _refusal(origin, cause)
+    for alpha in (settings.lora_alpha, *(settings.alpha_pattern or {}).values()):
+        if not abs(alpha) <= _LARGEST_ALPHA:
+            raise UnsupportedError(
+                f"{origin} has a lora_alpha of {alpha}, with which the merged weights would be "
+                "infinite. Set it to the value that the adapter was trained with."
+            )
     for pattern in (*(settings.rank_pattern or ()), *(settings.alpha_pattern or ())):
         try:
             _ends(pattern, "")

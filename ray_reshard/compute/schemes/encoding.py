@@ -1,160 +1,139 @@
-"""From a tile of float32 to codes, by rounding to nearest."""
+"""The kernels that round floats to any scheme: they choose scales, and then the nearest codes."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 
-from ray_reshard.compute.casts import cast
-from ray_reshard.compute.schemes.blocks import magnitudes, reduced, spread
-from ray_reshard.compute.schemes.decoding import as_factors
-from ray_reshard.compute.schemes.elements import Integer, limits, pack, pack_rows
+from ray_reshard.compute.reducers import LargestMagnitude
+from ray_reshard.compute.schemes.decoding import as_factors, block_within
+from ray_reshard.compute.schemes.elements import Integer, pack_rows
 from ray_reshard.compute.schemes.scheme import TENSOR_WIDE, Scheme
-from ray_reshard.core.arrays import Shape
-from ray_reshard.core.computed import Array, Result, UnfitValuesError
-from ray_reshard.core.dtypes import DType
-
-_MANTISSA = 23
-_SAMPLED_FROM, _EVERY = 256 << 10, 8
+from ray_reshard.core.arrays import Array, Shape, Tile
+from ray_reshard.core.computed import FLOAT32, Identity, Kernel, Loss, UnfitValuesError
+from ray_reshard.core.dtypes import BYTE
+from ray_reshard.kernels.casts import cast_into
+from ray_reshard.kernels.floats import MANTISSA, POWERS_OF_TWO, limits
+from ray_reshard.kernels.quantized import block_maxima, encode
 
 
 @dataclass(frozen=True, slots=True)
-class Encode:
+class Encode(Kernel):
     """It makes the codes, then the scales and zero points of blocks.
 
     A scale that spans the tensor is a second input instead.
     """
 
     scheme: Scheme
-    version: ClassVar[int] = 1
+    takes_narrow_floats = True
 
-    def __call__(self, shape: Shape, inputs: Sequence[Array]) -> Result:
-        scheme, element, block = self.scheme, self.scheme.element, self.scheme.block
-        values, global_scale = inputs[0], inputs[1] if scheme.global_scale else None
-        if block == TENSOR_WIDE:
-            grids, scales = [], inputs[1]
+    @property
+    def identity(self) -> Identity:
+        return "encode", 1, self.scheme.identity
+
+    def scratch(self, shape: Shape) -> int:
+        height, width = block_within(self.scheme, shape)
+        return 32 * -(-shape[0] // height) * -(-shape[1] // width) + 20 * shape[1]
+
+    def __call__(self, origin: Shape, inputs: Sequence[Tile], out: Sequence[Tile]) -> Loss:
+        scheme, values = self.scheme, inputs[0]
+        block, global_scale = block_within(scheme, values.shape), None
+        if scheme.block == TENSOR_WIDE:
+            factors, zeros = as_factors(inputs[1], None), None
+            largest = factors.item() * scheme.element.largest
         else:
-            reach = magnitudes(values, block)
+            global_scale = inputs[1] if scheme.global_scale else None
+            reach = block_maxima(values, block)
+            largest = _require_finite(reach.max())
             if not scheme.symmetric:
-                low = np.minimum(reduced(np.minimum, values, block), 0)
-                reach = np.maximum(reduced(np.maximum, values, block), 0) / 2 - low / 2
-            grids = [scales := _scales(scheme, reach, global_scale)]
-        grid = as_factors(scales, global_scale)
-        factors, zeros = spread(grid, block, shape), np.zeros(grid.shape, dtype=np.int8)
-        scaled = values / factors
-        if not scheme.symmetric:
-            zeros = _zero_points(scheme, low / grid)
-            scaled += spread(zeros, block, shape)
-        codes = element.codes(scaled)
-
-        if scheme.zero:
-            grids.append(_stored_zero_points(scheme, zeros))
-        norm = _squares(values)
-        rows, share = _sample(values, norm)
-        errors = element.values(codes[rows])
-        if not scheme.symmetric:
-            errors -= np.broadcast_to(spread(zeros, block, shape), shape)[rows]
-        errors *= np.broadcast_to(factors, shape)[rows]
-        errors -= values[rows]
-        return Result([_stored_codes(scheme, codes), *grids], _squares(errors) / share, norm)
+                below = block_maxima(values, block, "negatives")
+                reach = block_maxima(values, block, "positives") / 2 + below / 2
+            _write_scales(out[1], scheme, reach, global_scale)
+            factors = as_factors(out[1], global_scale)
+            zeros = None if scheme.symmetric else _zero_points(scheme, below / factors)
+            if scheme.zero:
+                _write_zero_points(out[2], scheme, np.zeros_like(reach) if zeros is None else zeros)
+        codes = scheme.stored_codes
+        return Loss(*encode(out[0].bits, values, codes, factors, zeros, block, largest))
 
 
-@dataclass(frozen=True, slots=True)
-class Magnitudes:
-    """The largest of each block, for a first pass."""
-
-    block: Shape
-    version: ClassVar[int] = 1
-
-    def __call__(self, shape: Shape, inputs: Sequence[Array]) -> Result:
-        return Result([magnitudes(inputs[0], self.block)])
-
-
-@dataclass(frozen=True, slots=True)
-class TensorScale:
-    """The scale that spans a tensor, from its largest magnitude."""
+@dataclass(frozen=True)
+class TensorScale(LargestMagnitude):
+    """The scale that spans a tensor, or several that are served as one."""
 
     scheme: Scheme
-    version: ClassVar[int] = 1
 
-    def __call__(self, shape: Shape, inputs: Sequence[Array]) -> Result:
-        scheme, (largest,) = self.scheme, inputs
+    @property
+    def identity(self) -> Identity:
+        return "tensor scale", 1, self.scheme.identity
+
+    def __call__(self, origin: Shape, inputs: Sequence[Tile], out: Sequence[Tile]) -> None:
+        super().__call__(origin, inputs, out)
+        _require_finite(out[0].bits.view(np.float32).item())
+
+    def finish(self, total: Array) -> Tile:
+        scheme, largest = self.scheme, total.view(np.float32)
+        scale = Tile.empty((1, 1), (scheme.global_scale or scheme.scale).dtype)
         if scheme.global_scale is None:
-            return Result([_scales(scheme, largest, None)])
-        scale = scheme.element.largest * limits(scheme.scale.dtype)[1] / largest
-        return Result([cast(np.where(np.isfinite(scale), scale, 1), scheme.global_scale.dtype)])
+            _write_scales(scale, scheme, largest, None)
+        else:
+            exact = scheme.element.largest * limits(scheme.scale.dtype)[1] / largest
+            _store(scale, np.where(np.isfinite(exact), exact, 1))
+        return scale
 
 
-def _scales(scheme: Scheme, reach: Array, global_scale: Array | None) -> Array:
-    dtype, largest = scheme.scale.dtype, scheme.element.largest
+def _require_finite(largest: float) -> float:
+    if not math.isfinite(largest):
+        raise UnfitValuesError(
+            "holds NaN or infinity, which cannot be quantised. Convert an earlier checkpoint."
+        )
+    return float(largest)
+
+
+def _write_scales(out: Tile, scheme: Scheme, reach: Array, global_scale: Tile | None) -> None:
+    """`reach` is how far the values of each block lie from their zero point, at most."""
+    largest = scheme.element.largest
     if scheme.exponents == "mx":
         # As compressed-tensors does, a block whose mantissa reaches 1.75 takes the next power.
-        powers = (reach.view(np.int32) + (1 << _MANTISSA - 2) >> _MANTISSA) - int(
-            math.log2(largest)
-        )
-        return _powers_of_two(powers, dtype)
+        powers = reach.view(np.int32) + (1 << MANTISSA - 2) >> MANTISSA
+        return _write_powers_of_two(out, powers - int(math.log2(largest)))
     scales = reach / np.float32(largest)
     if scheme.exponents == "up":
-        return _powers_of_two(scales.view(np.int32) + (1 << _MANTISSA) - 1 >> _MANTISSA, dtype)
+        return _write_powers_of_two(out, scales.view(np.int32) + (1 << MANTISSA) - 1 >> MANTISSA)
+    least, most = limits(out.dtype)
     if global_scale is not None:
-        scales = np.minimum(scales * global_scale, limits(dtype)[1])
-    stored = cast(np.maximum(scales, _smallest(dtype)), dtype)
-    if not np.isfinite(stored).all():
-        raise UnfitValuesError(f"needs a scale too large for {dtype}. Choose another --dtype.")
-    return stored
+        scales = np.minimum(scales * as_factors(global_scale, None), most)
+    # No scale is 0, since a block of zeros would then give NaN.
+    return _store(out, np.maximum(scales, max(least, float(np.finfo(np.float32).tiny))))
 
 
-def _powers_of_two(biased: Array, dtype: DType) -> Array:
-    biased = np.clip(biased, 1, 254)
-    if dtype.size == 1:
-        return biased.astype(np.uint8)
-    return cast((biased << _MANTISSA).view(np.float32), dtype)
+def _write_powers_of_two(out: Tile, biased: Array) -> None:
+    biased = np.minimum(np.maximum(biased, 1), 254)
+    if out.dtype == BYTE or out.dtype.name == POWERS_OF_TWO:
+        out.bits[...] = biased
+    else:
+        _store(out, np.maximum((biased << MANTISSA).view(np.float32), limits(out.dtype)[0]))
 
 
-def _smallest(dtype: DType) -> float:
-    """No scale is 0, since a block of zeros would then give NaN."""
-    return max(limits(dtype)[0], float(np.finfo(np.float32).tiny))
+def _store(out: Tile, scales: Array) -> None:
+    if out.dtype == FLOAT32:
+        out.bits[...] = scales.view(np.uint32)
+    elif not cast_into(out, Tile.of(scales)):
+        raise UnfitValuesError(f"needs a scale too large for {out.dtype}. Choose another --dtype.")
 
 
-def _zero_points(scheme: Scheme, lowest: Array) -> Array:
+def _zero_points(scheme: Scheme, steps_below_zero: Array) -> Array:
     element = scheme.element
     assert isinstance(element, Integer)
-    zeros: Array = np.maximum(
-        element.codes(-element.half - lowest), bool(scheme.zeros_less_one) - element.half
-    )
+    lowest = bool(scheme.zeros_less_one) - element.half
+    zeros: Array = np.rint(np.clip(steps_below_zero - element.half, lowest, element.half - 1))
     return zeros
 
 
-def _stored_codes(scheme: Scheme, codes: Array) -> Array:
-    if not (isinstance(element := scheme.element, Integer) and scheme.is_packed):
-        return codes
-    unsigned = codes.view(np.uint8) + np.uint8(element.half)
-    if scheme.codes.per[0] > 1:
-        return pack_rows(unsigned, element.bits, scheme.lanes)
-    return pack(unsigned, element.bits).view(np.uint32)
-
-
-def _stored_zero_points(scheme: Scheme, zeros: Array) -> Array:
-    if not (isinstance(element := scheme.element, Integer) and scheme.is_packed):
-        return zeros
-    unsigned = zeros.view(np.uint8) + np.uint8(element.half - bool(scheme.zeros_less_one))
-    return pack_rows(unsigned, element.bits, scheme.lanes)
-
-
-def _sample(values: Array, norm: float) -> tuple[slice, float]:
-    """Return the rows to measure the error on, and their share of the norm.
-
-    All of them would add half to the time. Outliers show as a share that is not an eighth.
-    """
-    if values.size >= _SAMPLED_FROM and norm:
-        share = _squares(values[rows := slice(None, None, _EVERY)]) / norm
-        if abs(share * _EVERY - 1) < 0.1:
-            return rows, share
-    return slice(None), 1.0
-
-
-def _squares(values: Array) -> float:
-    total = float(np.vdot(values, values))
-    return total if math.isfinite(total) else float(np.square(values, dtype=np.float64).sum())
+def _write_zero_points(out: Tile, scheme: Scheme, zeros: Array) -> None:
+    if isinstance(element := scheme.element, Integer) and scheme.is_packed:
+        unsigned = zeros + (element.half - bool(scheme.zeros_less_one))
+        out.bits[...] = pack_rows(unsigned, element.bits, scheme.lanes)
+    else:
+        out.array[...] = zeros

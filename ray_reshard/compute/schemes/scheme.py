@@ -6,10 +6,12 @@ Every scheme means `(code - zero point) * scale`, over a matrix of outputs by in
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from ray_reshard.compute.schemes.elements import Element
+from ray_reshard.compute.schemes.elements import Element, Float4, Float8
 from ray_reshard.core.arrays import Shape
-from ray_reshard.core.computed import WHOLE, shape_over
+from ray_reshard.core.computed import WHOLE, Identity, shape_over
 from ray_reshard.core.dtypes import DType
+from ray_reshard.kernels.floats import E2M1, FORMATS
+from ray_reshard.kernels.quantized import Codes
 
 TENSOR_WIDE = (WHOLE, WHOLE)
 
@@ -60,6 +62,26 @@ class Scheme:
     @property
     def is_packed(self) -> bool:
         return self.codes.per != (1, 1)
+
+    @property
+    def stored_codes(self) -> Codes:
+        """Return how the loops find the codes. Packed integers are unsigned in their files."""
+        if isinstance(element := self.element, Float8):
+            return Codes(8, FORMATS[element.name])
+        if isinstance(element, Float4):
+            return Codes(4, E2M1)
+        if not self.is_packed:
+            return Codes(8, range_bits=element.bits)
+        lanes = self.lanes if self.codes.per[0] > 1 else ()
+        return Codes(element.bits, offset=element.half, lanes=lanes)
+
+    @property
+    def identity(self) -> Identity:
+        """Return all that decides the bits, for the plan hash."""
+        parts = (self.codes, self.scale, self.zero, self.index, self.global_scale)
+        forms = [part and (part.dtype.name, part.per) for part in parts]
+        rules = (self.exponents, self.lanes, self.symmetric, self.zeros_less_one)
+        return self.element.name, forms, *rules
 
 
 @dataclass(frozen=True, slots=True)

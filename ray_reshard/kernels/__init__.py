@@ -1,0 +1,1 @@
+"""Arithmetic on arrays, as compiled loops from stored bits to stored bits."""

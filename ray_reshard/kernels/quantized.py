@@ -1,0 +1,432 @@
+"""Between floats and the codes of a quantised matrix, which mean `(code - zero point) * scale`.
+
+Scales and zero points come as float32, with one element for each block of the matrix. A block is
+so many rows and columns, and those at the far edges may be short.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from ray_reshard.core.arrays import BITS, Array, Shape, Tile
+from ray_reshard.core.dtypes import DType
+from ray_reshard.kernels.floats import (
+    E2M1,
+    FORMATS,
+    Format,
+    larger,
+    largest_that_fits,
+    magnitude,
+    narrowing,
+    rounding_to,
+    smaller,
+    widening,
+    widening_from,
+)
+from ray_reshard.kernels.loops import (
+    LANES,
+    Loop,
+    Matrix,
+    Row,
+    Scalar,
+    add_in_any_order,
+    advanced,
+    bits_of,
+    compiled,
+    f32,
+    f64,
+    fill_lanes,
+    float_of,
+    i32,
+    inlined,
+    require_shapes,
+    row,
+    transpose_square,
+    u32,
+    viewed,
+)
+
+# Adding this to a small float32 rounds it to an integer, which is then its low bits.
+_INTEGERS = np.float32(3 << 22)
+_LONG_RUN = 256
+_SEARCHED_BLOCKS = 256
+
+
+class Codes(NamedTuple):
+    """How the elements of a matrix are stored.
+
+    They are floats of a `format`, or else integers, which are stored with `offset` added. Those
+    of fewer than 8 bits share a byte with their neighbours in a row, the first in the lowest
+    bits. With `lanes`, rows share 32-bit words instead, and row i has place `lanes[i]` in them.
+    """
+
+    bits: int
+    format: Format | None = None
+    offset: int = 0
+    lanes: tuple[int, ...] = ()
+    range_bits: int = 0
+    """How many of its bits an integer may use, if not all."""
+
+    def as_stored(self, words: Array, shape: Shape, first_row: int = 0) -> Array:
+        """Return the words of a matrix of this shape as loops take them."""
+        (rows, columns), count = shape, len(self.lanes)
+        if count:
+            require_shapes((-(-(first_row % count + rows) // count), columns), words)
+            return words.view(np.uint32)
+        stored = words.view(np.uint8)
+        require_shapes((rows, -(-columns * self.bits // 8)), stored)
+        return stored
+
+
+def _grid(shape: Shape, block: Shape, first_row: int = 0) -> Shape:
+    return -(-(first_row % block[0] + shape[0]) // block[0]), -(-shape[1] // block[1])
+
+
+@inlined
+def _spread(grid: Matrix, index: int, width: int, columns: int, into: Row) -> Row:
+    """Return a row of a grid with a value for each column. `into` has `LANES` to spare."""
+    values = row(grid, index)
+    if width == 1:
+        return values
+    for block in range(grid.columns):
+        for left in range(block * width, smaller(block * width + width, columns), LANES):
+            fill_lanes(advanced(into, left), values[block])
+    return into
+
+
+def _scratch(columns: int) -> tuple[Array, Array]:
+    """Return rows for the scales and zero points of each column, and one for its code."""
+    return np.empty((2, columns + LANES), np.float32), np.zeros((1, columns + LANES), np.uint8)
+
+
+def decode(
+    out: Tile,
+    words: Array,
+    codes: Codes,
+    scales: Array,
+    zeros: Array | None,
+    block: Shape,
+    first_row: int = 0,
+) -> bool:
+    """Write what codes mean, and return whether all of it is finite.
+
+    `first_row` is the place of the first row in the whole matrix. It need not begin a block.
+    """
+    has_zeros, zeros = zeros is not None, scales if zeros is None else zeros
+    require_shapes(_grid(out.shape, block, first_row), scales, zeros)
+    stored = codes.as_stored(words, out.shape, first_row)
+    peak = _decode(codes, has_zeros, out.dtype)(
+        stored, scales, zeros, *block, first_row, out.bits, *_scratch(out.shape[1])
+    )
+    return peak <= largest_that_fits(out.dtype)
+
+
+@compiled
+def _decode(codes: Codes, has_zeros: bool, dtype: DType) -> Loop:
+    unpack, value_of, narrow = _unpacking(codes), _meaning(codes), narrowing(dtype)
+
+    def loop(
+        stored: Matrix,
+        scales: Matrix,
+        zeros: Matrix,
+        height: int,
+        width: int,
+        first_row: int,
+        out: Matrix,
+        spread: Matrix,
+        unpacked: Matrix,
+    ) -> Scalar:
+        peak, scale, zero = i32(0), row(spread, 0), row(spread, 1)
+        for i in range(out.rows):
+            band, within = divmod(first_row % height + i, height)
+            if i == 0 or within == 0:
+                scale = _spread(scales, band, width, out.columns, row(spread, 0))
+                if has_zeros:
+                    zero = _spread(zeros, band, width, out.columns, row(spread, 1))
+            code, made = unpack(stored, first_row, i, row(unpacked, 0)), row(out, i)
+            for j in range(out.columns):
+                value = value_of(code[j])
+                if has_zeros:
+                    value -= zero[j]
+                value *= scale[j]
+                peak = larger(peak, magnitude(value))
+                made[j] = narrow(value)
+        return peak
+
+    return loop
+
+
+def _meaning(codes: Codes) -> Callable[[Scalar], Scalar]:
+    """Return what a loop calls for the float32 of a code in a byte of its own."""
+    if codes.format:
+        return widening_from(codes.format)
+    offset = codes.offset
+    return inlined(lambda code: f32(np.int8(code - offset)))
+
+
+def _unpacking(codes: Codes) -> Callable[[Matrix, int, int, Row], Row]:
+    """Return what a loop calls for a row of codes, with a byte for each."""
+    bits, lanes, count, mask = codes.bits, codes.lanes, 8 // codes.bits, (1 << codes.bits) - 1
+    word = BITS[count].type
+
+    def from_words(stored: Matrix, first_row: int, i: int, into: Row) -> Row:
+        index, lane = divmod(first_row % len(lanes) + i, len(lanes))
+        words, shift = row(stored, index), u32(bits * lanes[lane] & 31)
+        for j in range(stored.columns):
+            into[j] = words[j] >> shift & mask
+        return into
+
+    def from_bytes(stored: Matrix, first_row: int, i: int, into: Row) -> Row:
+        packed = row(stored, i)
+        if count == 1:
+            return packed
+        neighbours = viewed(into, word)
+        for j in range(stored.columns):
+            codes = word(0)
+            for place in range(count):
+                codes = word(codes | (packed[j] >> bits * place & mask) << 8 * place)
+            neighbours[j] = codes
+        return into
+
+    return inlined(from_words if lanes else from_bytes)
+
+
+def block_maxima(
+    values: Tile, block: Shape, of: Literal["sizes", "positives", "negatives"] = "sizes"
+) -> Array:
+    """Return the largest magnitude in each block as float32, or 0 if it has no such value.
+
+    It is not finite if any of those values is not.
+    """
+    maxima = np.empty(_grid(values.shape, block), np.float32)
+    width = min(block[1], values.shape[1])
+    scratch = np.empty((2, maxima.shape[1] * width), values.bits.dtype)
+    _block_maxima(values.dtype, of)(values.bits, block[0], width, maxima, scratch)
+    return maxima
+
+
+@compiled
+def _block_maxima(dtype: DType, of: str) -> Loop:
+    """Magnitudes are ordered as their bits are, so only the largest is widened."""
+    widen, sign, stored = widening(dtype), FORMATS[dtype.name].sign, BITS[dtype.size].type
+    pair, half = BITS[2 * dtype.size].type, 8 * dtype.size
+    takes_all, wanted_sign = of == "sizes", sign * (of == "negatives")
+
+    def loop(values: Matrix, height: int, width: int, out: Matrix, scratch: Matrix) -> Scalar:
+        for band in range(out.rows):
+            largest, spare, run = row(scratch, 0), row(scratch, 1), width
+            for j in range(scratch.columns):
+                largest[j] = 0
+            for i in range(band * height, smaller(band * height + height, values.rows)):
+                bits = row(values, i)
+                for j in range(values.columns):
+                    counts = takes_all or bits[j] & sign == wanted_sign
+                    largest[j] = larger(largest[j], stored(bits[j] & sign - 1 if counts else 0))
+            # A short run would not fill the vectors, so neighbours are joined in the whole row.
+            while run % 2 == 0 and run < _LONG_RUN:
+                run, pairs = run // 2, viewed(largest, pair)
+                for j in range(out.columns * run):
+                    spare[j] = larger(stored(pairs[j]), stored(pairs[j] >> half))
+                largest, spare = spare, largest
+            if run > 1:
+                for block in range(out.columns):
+                    best = stored(0)
+                    for j in range(block * run, block * run + run):
+                        best = larger(best, largest[j])
+                    spare[block] = best
+                largest = spare
+            maxima = row(out, band)
+            for block in range(out.columns):
+                maxima[block] = widen(largest[block])
+        return 0
+
+    return loop
+
+
+def encode(
+    words: Array,
+    values: Tile,
+    codes: Codes,
+    scales: Array,
+    zeros: Array | None,
+    block: Shape,
+    largest: float,
+) -> tuple[float, float]:
+    """Round finite values to the nearest code. Return the sums of the squares of errors and values.
+
+    `largest` is about the largest magnitude, by which those sums are kept within float32.
+    """
+    has_zeros, zeros = zeros is not None, scales if zeros is None else zeros
+    require_shapes(_grid(values.shape, block), scales, zeros)
+    stored, sums, unit = codes.as_stored(words, values.shape), np.zeros((1, 2)), max(largest, 1e-30)
+    _encode(codes, has_zeros, values.dtype)(
+        values.bits, scales, zeros, *block, 1 / unit, stored, sums, *_scratch(values.shape[1])
+    )
+    error, norm = sums[0].tolist()
+    return error * unit**2, norm * unit**2
+
+
+@compiled
+def _encode(codes: Codes, has_zeros: bool, dtype: DType) -> Loop:
+    widen, nearest, pack = widening(dtype), _nearest(codes), _packing(codes)
+    is_packed = bool(codes.lanes) or codes.bits < 8
+
+    def loop(
+        values: Matrix,
+        scales: Matrix,
+        zeros: Matrix,
+        height: int,
+        width: int,
+        per_unit: float,
+        stored: Matrix,
+        sums: Matrix,
+        spread: Matrix,
+        unpacked: Matrix,
+    ) -> Scalar:
+        scale, zero, totals = row(spread, 0), row(spread, 1), row(sums, 0)
+        for i in range(values.rows):
+            band, within = divmod(i, height)
+            if within == 0:
+                scale = _spread(scales, band, width, values.columns, row(spread, 0))
+                if has_zeros:
+                    zero = _spread(zeros, band, width, values.columns, row(spread, 1))
+            bits, code = row(values, i), row(unpacked, 0) if is_packed else row(stored, i)
+            errors, norm = f32(0), f32(0)
+            for j in range(values.columns):
+                value, step = widen(bits[j]), scale[j]
+                scaled = value / step
+                if has_zeros:
+                    scaled += zero[j]
+                code[j], miss = nearest(scaled)
+                error, size = miss * step * f32(per_unit), value * f32(per_unit)
+                errors = add_in_any_order(errors, error * error)
+                norm = add_in_any_order(norm, size * size)
+            totals[0] += f64(errors)
+            totals[1] += f64(norm)
+            if is_packed:
+                pack(stored, i, code)
+        return 0
+
+    return loop
+
+
+@cache
+def _nearest(codes: Codes, /) -> Callable[[Scalar], Scalar]:
+    """Return what a loop calls for the code nearest to a float32, and how far that is from it."""
+    if form := codes.format:
+        round_to, largest = rounding_to(form), np.float32(form.value(form.largest))
+
+        @inlined
+        def nearest_float(value: Scalar) -> Scalar:
+            size = float_of(magnitude(value))
+            code, rounded = round_to(value, smaller(size, largest))
+            return code, rounded - size
+
+        return nearest_float
+    half, offset = 1 << (codes.range_bits or codes.bits) - 1, codes.offset
+    lowest, highest = np.float32(-half), np.float32(half - 1)
+
+    @inlined
+    def nearest_integer(value: Scalar) -> Scalar:
+        total = smaller(larger(value, lowest), highest) + _INTEGERS
+        return u32(bits_of(total) + offset), total - _INTEGERS - value
+
+    return nearest_integer
+
+
+def _packing(codes: Codes) -> Callable[[Matrix, int, Row], None]:
+    """Return what a loop calls to store a row of codes that have a byte each."""
+    bits, lanes, count = codes.bits, codes.lanes, 8 // codes.bits
+    word = BITS[count].type
+
+    def into_words(stored: Matrix, i: int, code: Row) -> None:
+        index, lane = divmod(i, len(lanes))
+        words, shift = row(stored, index), u32(bits * lanes[lane] & 31)
+        for j in range(stored.columns):
+            words[j] = u32(words[j] if lane else u32(0)) | u32(code[j] << shift)
+
+    def into_bytes(stored: Matrix, i: int, code: Row) -> None:
+        packed, neighbours = row(stored, i), viewed(code, word)
+        for j in range(stored.columns):
+            byte = np.uint8(0)
+            for place in range(count):
+                byte = np.uint8(byte | neighbours[j] >> (8 - bits) * place)
+            packed[j] = byte
+
+    return inlined(into_words if lanes else into_bytes)
+
+
+def search_scales(scales: Tile, values: Tile, global_scale: float, tried: tuple[int, ...]) -> None:
+    """Replace each 8-bit scale of `LANES` E2M1 codes by the neighbour with the least squared error.
+
+    `tried` are the steps from a scale's own code to those neighbours. The first wins a tie. The
+    sums have a fixed order, so every processor chooses alike.
+    """
+    require_shapes((len(scales.bits), scales.shape[1] * LANES), values.bits)
+    turned = np.zeros((LANES + 1, _SEARCHED_BLOCKS + LANES), values.bits.dtype)
+    sizes = np.empty((LANES + 3, _SEARCHED_BLOCKS + LANES), np.float32)
+    _search(values.dtype, scales.dtype, tried)(
+        values.bits, global_scale, scales.bits, turned, sizes, np.empty((1, _SEARCHED_BLOCKS), "u1")
+    )
+
+
+@compiled
+def _search(dtype: DType, scale_dtype: DType, tried: tuple[int, ...]) -> Loop:
+    """Blocks are turned into columns, so that each lane of a vector works on a block of its own."""
+    widen, widen_scale, nearest = widening(dtype), widening(scale_dtype), _nearest(Codes(4, E2M1))
+    last_code, block_bytes = FORMATS[scale_dtype.name].largest, LANES * dtype.size
+
+    @inlined
+    def turn(bits: Row, count: int, turned: Matrix, sizes: Matrix) -> None:
+        whole = count - count % LANES
+        for first in range(0, whole, LANES):
+            square, into = advanced(bits, first * LANES), advanced(turned.data, first)
+            transpose_square(square, block_bytes, into, turned.pitch)
+        for k in range(LANES):
+            lane, size = row(turned, k), row(sizes, k)
+            for block in range(whole, count):
+                lane[block] = bits[block * LANES + k]
+            for block in range(count):
+                size[block] = widen(lane[block])
+
+    def loop(
+        values: Matrix,
+        global_scale: float,
+        scales: Matrix,
+        turned: Matrix,
+        sizes: Matrix,
+        chosen: Matrix,
+    ) -> Scalar:
+        inverse, errors, least = row(sizes, LANES), row(sizes, LANES + 1), row(sizes, LANES + 2)
+        best = row(chosen, 0)
+        for i in range(values.rows):
+            for left in range(0, scales.columns, _SEARCHED_BLOCKS):
+                count = smaller(_SEARCHED_BLOCKS, scales.columns - left)
+                turn(advanced(row(values, i), left * LANES), count, turned, sizes)
+                own = advanced(row(scales, i), left)
+                for block in range(count):
+                    best[block], least[block] = own[block], np.inf
+                for step in tried:
+                    for block in range(count):
+                        code = smaller(larger(i32(own[block] + step), i32(1)), i32(last_code))
+                        inverse[block], errors[block] = f32(global_scale) / widen_scale(code), 0
+                    for k in range(0, LANES, 4):
+                        for block in range(count):
+                            error = errors[block]
+                            for lane in range(4):
+                                miss = nearest(row(sizes, k + lane)[block] * inverse[block])[1]
+                                error += miss * miss
+                            errors[block] = error
+                    for block in range(count):
+                        code = smaller(larger(i32(own[block] + step), i32(1)), i32(last_code))
+                        error = errors[block] * (widen_scale(code) * widen_scale(code))
+                        is_better = error < least[block]
+                        best[block] = code if is_better else i32(best[block])
+                        least[block] = error if is_better else least[block]
+                for block in range(count):
+                    own[block] = best[block]
+        return 0
+
+    return loop

@@ -1,0 +1,141 @@
+"""Folding a matrix into totals that do not depend on how it was cut, or on the processor."""
+
+from fractions import Fraction
+
+import numpy as np
+
+from ray_reshard.core.arrays import Array, Tile
+from ray_reshard.core.dtypes import DType
+from ray_reshard.kernels.floats import INFINITY, magnitude, smaller, widening
+from ray_reshard.kernels.loops import (
+    Loop,
+    Matrix,
+    Row,
+    Scalar,
+    advanced,
+    bits_of,
+    compiled,
+    f64,
+    i32,
+    inlined,
+    require_shapes,
+    row,
+)
+
+RUN = 1024
+"""So many products are added as float64, in a fixed order, before they join an exact sum."""
+DIGITS = 24
+"""An exact sum has so many digits, each worth 2**32 of the one before, with room to carry."""
+# The lowest bit of a float64 whose value is the least product of two float32.
+_LOWEST_BIT = -350
+HISTOGRAM_BITS = 16
+
+
+def count_kinds(counts: Array, values: Tile) -> None:
+    """Add the numbers of zeros, infinities and NaNs to a row of three counts."""
+    require_shapes((1, 3), counts)
+    _count_kinds(values.dtype)(values.bits, counts)
+
+
+@compiled
+def _count_kinds(dtype: DType) -> Loop:
+    widen = widening(dtype)
+
+    def loop(values: Matrix, counts: Matrix) -> Scalar:
+        zeros = infinities = nans = 0
+        for i in range(values.rows):
+            bits = row(values, i)
+            for j in range(values.columns):
+                size = magnitude(widen(bits[j]))
+                zeros += size == 0
+                infinities += size == INFINITY
+                nans += size > INFINITY
+        counts.data[0] += zeros
+        counts.data[1] += infinities
+        counts.data[2] += nans
+        return 0
+
+    return loop
+
+
+def count_patterns(counts: Array, values: Tile, upper: int | None = None) -> None:
+    """Count magnitudes by the upper 16 bits of their float32, which tell all of a bfloat16.
+
+    Given those `upper` bits, count the magnitudes that have them by their lower 16.
+    """
+    require_shapes((1, 1 << HISTOGRAM_BITS), counts)
+    _count_patterns(values.dtype)(values.bits, -1 if upper is None else upper, counts)
+
+
+@compiled
+def _count_patterns(dtype: DType) -> Loop:
+    widen = widening(dtype)
+
+    def loop(values: Matrix, upper: int, counts: Matrix) -> Scalar:
+        for i in range(values.rows):
+            bits = row(values, i)
+            for j in range(values.columns):
+                size = magnitude(widen(bits[j]))
+                if upper < 0:
+                    counts.data[size >> HISTOGRAM_BITS] += 1
+                elif size >> HISTOGRAM_BITS == upper:
+                    counts.data[size & (1 << HISTOGRAM_BITS) - 1] += 1
+        return 0
+
+    return loop
+
+
+def add_products(digits: Array, first: Tile, second: Tile | None) -> None:
+    """Add the products of two matrices, or the elements of one, to a row of `DIGITS` int64.
+
+    Rows must begin at a multiple of `RUN` of the whole matrix. What is not finite is left out.
+    """
+    is_pair, second = second is not None, first if second is None else second
+    require_shapes(first.shape, second.bits)
+    require_shapes((1, DIGITS), digits)
+    loop = _add_products(first.dtype, second.dtype, is_pair)
+    loop(first.bits, second.bits, digits, np.empty((2, RUN + 8)))
+
+
+@compiled
+def _add_products(first: DType, second: DType, is_pair: bool) -> Loop:
+    widen_first, widen_second = widening(first), widening(second)
+
+    def loop(a: Matrix, b: Matrix, digits: Matrix, scratch: Matrix) -> Scalar:
+        for i in range(a.rows):
+            for left in range(0, a.columns, RUN):
+                x, y = advanced(row(a, i), left), advanced(row(b, i), left)
+                terms, spare = row(scratch, 0), row(scratch, 1)
+                count = smaller(RUN, a.columns - left)
+                for j in range(count):
+                    term = f64(widen_first(x[j]))
+                    if is_pair:
+                        term *= f64(widen_second(y[j]))
+                    terms[j] = term if term - term == 0 else 0.0
+                while count > 1:
+                    terms[count], count = 0.0, (count + 1) // 2
+                    for j in range(count):
+                        spare[j] = terms[j] + terms[count + j]
+                    terms, spare = spare, terms
+                _add_exactly(digits.data, terms[0])
+        return 0
+
+    return loop
+
+
+@inlined
+def _add_exactly(digits: Row, value: Scalar) -> None:
+    if value == 0:
+        return
+    bits = np.int64(bits_of(value))
+    fraction, sign = bits & (1 << 52) - 1 | 1 << 52, -1 if value < 0 else 1
+    place, shift = divmod(i32(bits >> 52 & 0x7FF) - 1075 - _LOWEST_BIT, 32)
+    digits[place] += sign * (fraction << shift & 0xFFFF_FFFF)
+    digits[place + 1] += sign * (fraction >> 32 - shift & 0xFFFF_FFFF)
+    digits[place + 2] += sign * (fraction >> 32 - shift >> 32)
+
+
+def value_of_sum(digits: Array) -> float:
+    """Return the float64 nearest to an exact sum."""
+    whole = sum(digit << 32 * place for place, digit in enumerate(digits.tolist()))
+    return float(Fraction(whole, 1 << -_LOWEST_BIT))
