@@ -262,7 +262,7 @@ def _refuse_new_cuts(
 def _as_copied(source: Checkpoint, target: Checkpoint) -> Checkpoint:
     """A run that stays in the source's own terms must list its groups under any new names."""
     if any(framework.name == source.format and framework.saved_run for framework in FRAMEWORKS):
-        target = target.advising("For FSDP2 to resume from it, add --names state_dict.")
+        target = target.advising("For dcp.load to resume a live model, add --names state_dict.")
     if target.parameters.states.keys() <= source.parameters.states.keys():
         return target
     run = _read_run(source)

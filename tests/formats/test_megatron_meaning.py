@@ -94,6 +94,13 @@ def test_a_config_of_another_model(tmp_path, change):
         to_hf(tmp_path, change)
 
 
+def test_a_config_with_another_sliding_window(tmp_path):
+    save_distributed(tmp_path / "source", STACKED, {"window_size": (7, 0)})
+    with pytest.raises(ReshardError, match=r"sliding_window=16, but .* with 8"):
+        to_hf(tmp_path, {"model_type": "mistral", "sliding_window": 16})
+    to_hf(tmp_path, {"model_type": "mistral", "sliding_window": 8})
+
+
 @pytest.mark.parametrize(
     ("tensors", "change", "message"),
     [

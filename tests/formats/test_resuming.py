@@ -295,6 +295,40 @@ def test_weights_of_different_groups_are_not_fused(tmp_path, options):
         ray_reshard.plan(source, **options)
 
 
+def test_every_optimizer_folder_of_accelerate_is_read(tmp_path):
+    def chunks(tensors):
+        return {name: (a.shape, [((0,) * a.ndim, a)]) for name, a in tensors.items()}
+
+    save_dcp(tmp_path / "run/pytorch_model_fsdp_0", chunks(named_model()))
+    (tmp_path / "run/config.json").write_text(json.dumps(files.CONFIG))
+    for number, (rate, names) in enumerate(BY_SHAPE):
+        states = {f"optimizer.state.{n}.{kind}": ADAM[kind][n] for kind in ADAM for n in names}
+        settings = SETTINGS | {"lr": rate, "params": sorted(names), "step": 5}
+        values = {f"optimizer.param_groups.0.{key}": saved(v) for key, v in settings.items()}
+        save_dcp(tmp_path / f"run/optimizer_{number}", chunks(states), values)
+    ray_reshard.convert(tmp_path / "run", tmp_path / "out", **TO_FSDP)
+    assert groups_in(tmp_path / "out") == BY_SHAPE
+
+
+def test_deepspeeds_groups_outlast_a_fusion(tmp_path):
+    ray_reshard.convert(grouped_run(tmp_path / "run", is_vector), tmp_path / "zero", to="deepspeed")
+    ray_reshard.convert(tmp_path / "zero", tmp_path / "fused", to="dcp", fuse=True)
+    ray_reshard.convert(tmp_path / "fused", tmp_path / "out", **TO_FSDP)
+    assert groups_in(tmp_path / "out") == BY_SHAPE
+
+
+@pytest.mark.parametrize("key", ["optimizer", "optimizer_state_dict", "optimizer_states"])
+@pytest.mark.parametrize("options", [{"to": "megatron"}, {"to": "deepspeed"}, TO_FSDP], ids=str)
+def test_numbered_state_beside_the_weights_is_not_lost_unasked(tmp_path, key, options):
+    state = {n: {kind: ADAM[kind][name] for kind in ADAM} for n, name in enumerate(MODEL)}
+    optimizer = {"state": state, "param_groups": [SETTINGS | {"params": list(state)}]}
+    source = save(tmp_path / "last.pt", {"state_dict": MODEL, key: optimizer})
+    (tmp_path / "config.json").write_text(json.dumps(files.CONFIG))
+    with pytest.raises(ReshardError, match=r"would lose.*--drop-optimizer"):
+        ray_reshard.plan(source, **options)
+    assert ray_reshard.plan(source, drop_optimizer=True, **options).optimizer.in_source
+
+
 def test_two_optimizers_of_one_weight_are_not_merged(tmp_path):
     more = {f"second.state.{QUERY}.{kind}": ADAM[kind][QUERY] for kind in ADAM}
     source = fsdp_run(tmp_path, more=more)

@@ -11,11 +11,11 @@ FRAMEWORK = Framework(
     "deepspeed",
     (
         FolderReader(
-            (_STATES,), "deepspeed.folders:read_step", owns=_STATES, before_whole_model=_MASTERS
+            (_STATES,), "deepspeed.reader:read_step", owns=_STATES, before_whole_model=_MASTERS
         ),
         FolderReader(
             (r"latest(_universal)?",),
-            "deepspeed.folders:read_latest",
+            "deepspeed.reader:read_latest",
             proof=(r".*", _STATES),
             before_whole_model=_MASTERS,
         ),
@@ -27,9 +27,9 @@ FRAMEWORK = Framework(
             sharded=False,
             holds=("values",),
             trains=True,
-            export_live="deepspeed.run:exported",
+            export_live="deepspeed.writer:exported",
             always_live=True,
         ),
     ),
-    saved_run="deepspeed.run:read_run",
+    saved_run="deepspeed.reader:read_run",
 )

@@ -1,21 +1,46 @@
-"""Writing the universal checkpoint, from tensors and values that are named as a ZeRO save's."""
+"""Writing the universal checkpoint.
+
+`exported` names the tensors and values as the reader does, and `write` puts them into files.
+"""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from ray_reshard.containers.options import WriteOptions
 from ray_reshard.containers.torch.resaving import resaved, scalar
 from ray_reshard.containers.torch.saving import saved_segments, tensor_call
-from ray_reshard.core.errors import UnsupportedError
+from ray_reshard.core.dtypes import BY_NAME
+from ray_reshard.core.errors import UnsupportedError, UsageError, some_names
+from ray_reshard.core.parameter import is_quantised
 from ray_reshard.core.shard import FileImage, Shard
+from ray_reshard.core.sources import ZEROS
 from ray_reshard.core.tensor import Tensor
-from ray_reshard.core.training import ADAM
+from ray_reshard.core.training import ADAM, Member, ParamGroup, Run, usual_step
 from ray_reshard.frameworks.deepspeed import LATEST_UNIVERSAL
-from ray_reshard.frameworks.deepspeed.run import shared_settings
-from ray_reshard.frameworks.deepspeed.universal import FOLDER, MASTER, OPTIMIZER_FILE, STEP
+from ray_reshard.frameworks.deepspeed.reader import (
+    FOLDER,
+    GROUPS,
+    MASTER,
+    OPTIMIZER_FILE,
+    STEP,
+    group_values,
+)
+from ray_reshard.frameworks.framework import Request
+from ray_reshard.model.bind import Weights
+from ray_reshard.ops.resuming import (
+    TrainingState,
+    groups_in_words,
+    is_parameter,
+    uneven_steps,
+)
 from ray_reshard.sharding.arrangement import Arrangement
 from ray_reshard.storage.folder import is_inside
 
+_SCALER = "optimizer.loss_scaler"
+_FLOAT32 = BY_NAME["float32"]
+# These say what the optimizer computes. The others choose a kernel, which is the trainer's affair.
+_SETTINGS = ("lr", "initial_lr", "betas", "eps", "weight_decay", "decoupled_weight_decay")
 _VERSION = "0.20.3"
 _MODEL_FILES = ("mp_rank_00_model_states.pt", "zero_pp_rank_0_mp_rank_00_model_states.pt")
 _MAX_NAME_BYTES = 255
@@ -23,14 +48,120 @@ _BUFFER_SIZE = 1_000_000_000
 """The default `sub_group_size`, past which stage 3 cuts a group into several buffers."""
 
 
+def exported(weights: Weights, request: Request) -> Weights:
+    """Without moments every float is taken to be trained, and starts from zeros as Adam does."""
+    if request.degrees or request.layout or request.options.dtype:
+        raise UsageError(
+            "--to deepspeed writes whole tensors in float32, which any number of ranks loads in "
+            "any precision. Drop --dtype, the layout and the degrees."
+        )
+    state = TrainingState.of(weights.checkpoint, "deepspeed", ADAM)
+    checkpoint, run, tied = state.checkpoint, state.run, _tied(state.masters)
+    tensors = {name: tensor for name, tensor in state.masters.items() if name not in tied}
+    if narrow := [name for name, t in tensors.items() if is_quantised(t) and "weight" in name]:
+        raise UnsupportedError(
+            f"Tensor {some_names(narrow, most=3)} of {checkpoint.url} is quantised, and ZeRO "
+            "trains from unquantised weights. Add --dequantize."
+        )
+    groups = _groups(run, tensors)
+    members = {name: member for group in groups for name, member in group.members.items()}
+    others = (name for name in tensors if name not in state.moments)
+    buffers = [name for name in others if not is_parameter(name, tensors[name])]
+    frozen = [name for name in tensors if name not in members and name not in buffers]
+    for name in [name for name in state.moments or tensors if name in members]:
+        tensors[name] = replace(tensors[name], dtype=_FLOAT32)
+        moments = members[name].moments
+        tensors |= {f"{name}.{kind}": replace(moments[kind], dtype=_FLOAT32) for kind in ADAM}
+    values: dict[str, Any] = {
+        "global_steps": run.iteration or 0,
+        "buffer_names": buffers,
+        "shared_params": tied,
+        **({} if run.samples is None else {"global_samples": run.samples}),
+        **group_values(groups),
+    }
+    match checkpoint.values.get(_SCALER):
+        case {"dynamic": True}:
+            checkpoint.skipped[_SCALER] = "the loss scale starts anew"
+    advice = 'DeepSpeed loads it with "checkpoint": {"load_universal": true} in its config.'
+    if checkpoint.values.get("lr_scheduler") is None:
+        advice += " If the engine has a scheduler, pass load_lr_scheduler_states=False."
+    advice += groups_in_words(groups) + state.left_behind("deepspeed")
+    checkpoint = replace(checkpoint, tensors=tensors, values=checkpoint.values | values, paths={})
+    differences = _differences(groups, frozen, values["global_steps"])
+    return Weights(checkpoint.advising(advice).differing(*differences))
+
+
+def _groups(run: Run, tensors: dict[str, Tensor]) -> list[ParamGroup]:
+    """DeepSpeed removes the trainer's empty groups before it pairs the rest with the saved ones."""
+    groups = [
+        ParamGroup(
+            {key: group.settings[key] for key in _SETTINGS if key in group.settings},
+            {
+                name: Member(member.moments, run.step if member.step is None else member.step)
+                for name, member in group.members.items()
+                if name in tensors
+            },
+        )
+        for group in run.groups
+    ]
+    zeros = {
+        name: Member(dict.fromkeys(ADAM, Tensor.zeros(tensor.shape, _FLOAT32)), 0)
+        for name, tensor in tensors.items()
+        if tensor.dtype.is_float and not groups
+    }
+    return [group for group in groups if group.members] or [ParamGroup({}, zeros)]
+
+
+def _shared_settings(settings: list[dict[str, Any]]) -> dict[str, Any]:
+    """Return those that all groups have alike."""
+    first, *others = settings
+    return {
+        key: value
+        for key, value in first.items()
+        if all(repr(other.get(key)) == repr(value) for other in others)
+    }
+
+
+def _differences(groups: list[ParamGroup], frozen: list[str], iteration: int) -> list[str]:
+    found = [sentence for group in groups for sentence in uneven_steps(group.members, "DeepSpeed")]
+    shared = _shared_settings([group.settings for group in groups])
+    if keys := [k for k in _SETTINGS if k not in shared and any(k in g.settings for g in groups)]:
+        keys = [key for key in keys if key != "initial_lr" or "lr" not in keys]
+        own = "; ".join(f"{key} {[group.settings.get(key) for group in groups]}" for key in keys)
+        found.append(
+            "ZeRO stage 3 cannot load settings that differ from group to group, so there the "
+            f"trainer must build its groups with these: {own}."
+        )
+    if len(steps := dict.fromkeys(usual_step(g.members.values()) for g in groups)) > 1:
+        found.append(f"The groups have taken {list(steps)} steps, and stage 3 gives all the first.")
+    if frozen:
+        found.append(
+            f"DeepSpeed restores no frozen parameter, and {some_names(frozen, 2)} has no optimizer "
+            "state. Freeze them, and before deepspeed.initialize call model.load_state_dict("
+            f'torch.load("global_step{iteration}/mp_rank_00_model_states.pt")["module"], '
+            "strict=False)."
+        )
+    return found
+
+
+def _tied(tensors: dict[str, Tensor]) -> dict[str, str]:
+    """Return each later name of a weight, with its first, which is the one that ZeRO asks for."""
+    first: dict[object, str] = {}
+    stored = (name for name, tensor in tensors.items() if (tensor.pieces.source != ZEROS).any())
+    keys = {name: (tensors[name].shape, tensors[name].pieces.table.tobytes()) for name in stored}
+    for name in sorted(keys, key=lambda name: name.endswith("head.weight")):
+        first.setdefault(keys[name], name)
+    return {name: first[key] for name, key in keys.items() if first[key] != name}
+
+
 def write(arrangement: Arrangement, options: WriteOptions) -> list[FileImage]:
     tensors, values = arrangement.checkpoint.tensors, arrangement.checkpoint.values
-    settings = values["optimizer.param_groups"]
+    settings = values[GROUPS]
     groups = [values[f"optimizer.parameters.{n}"] for n in range(len(settings))]
     counts = [values[f"optimizer.state.{n}.step"] or 0 for n in range(len(groups))]
     tag, images, trained = f"global_step{values['global_steps']}", [], set()
-    for members, count in zip(groups, counts, strict=True):
-        step = resaved(scalar(count, "float32"))
+    for members, steps in zip(groups, counts, strict=True):
+        step = resaved(scalar(steps, "float32"))
         for name in members:
             folder = f"{tag}/{FOLDER}/{_as_folder(name)}"
             for kind, stored in {MASTER: name, **{m: f"{name}.{m}" for m in ADAM}}.items():
@@ -61,7 +192,7 @@ def _for_stage_3(settings: list[dict[str, Any]], count: int, size: int) -> dict[
     It also gives all its buffers one tensor for the count, which each step then raises several
     times. Only for a group that is `fused` does it convert that tensor, and so copy it.
     """
-    shared, dtype = shared_settings(settings), "float32"
+    shared, dtype = _shared_settings(settings), "float32"
     if len(settings) > 1 or size > _BUFFER_SIZE:
         shared, dtype = shared | {"fused": True}, "float64"
     return {"state": {0: {STEP: scalar(count, dtype)}}, "param_groups": [shared]}

@@ -38,9 +38,9 @@ FRAMEWORK = Framework(
             takes_model=True,
             trains=True,
             naming="megatron",
-            accept="megatron.target:accept",
-            export="megatron.target:exported",
-            shard="megatron.target:sharded",
+            accept="megatron.writer:accept",
+            export="megatron.writer:exported",
+            shard="megatron.writer:sharded",
         ),
         Naming(
             "megatron",
@@ -51,5 +51,5 @@ FRAMEWORK = Framework(
         ),
     ),
     blocks=BLOCKS,
-    saved_run="megatron.run:read_run",
+    saved_run="megatron.param_groups:read_run",
 )

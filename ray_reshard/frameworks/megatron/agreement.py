@@ -1,13 +1,10 @@
 """Checking a given config against what Megatron saved."""
 
-import logging
 from typing import Any
 
 from ray_reshard.core.errors import LayoutError
 from ray_reshard.frameworks.megatron import rope
 from ray_reshard.frameworks.megatron.facts import EXPERT_COUNTS, GROUPS, Trained, is_grouped
-
-log = logging.getLogger(__name__)
 
 
 def require_agreement(trained: Trained, config: dict[str, Any]) -> None:
@@ -25,12 +22,8 @@ def require_agreement(trained: Trained, config: dict[str, Any]) -> None:
             raise _disagreement(trained, key, given[key], value)
     window = config.get("sliding_window") if config.get("use_sliding_window", True) else None
     if trained.window() not in (None, window):
-        log.warning(
-            "The config has sliding_window=%s, but the model was trained with %d tokens.",
-            *(window, trained.window()),
-        )
-    if difference := trained.difference():
-        log.warning("With %s, transformers does not compute what Megatron did.", difference)
+        raise _disagreement(trained, "sliding_window", window, trained.window())
+    trained.require_same_experts()
     trained.warn_of_latent_norms(trained.facts)
 
 

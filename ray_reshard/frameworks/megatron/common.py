@@ -13,6 +13,12 @@ from ray_reshard.frameworks.megatron.keys import ARGUMENTS, COMMON_FILE, COMMON_
 
 KEPT_ARGUMENTS = "source_args"
 """Where arguments are kept that are too few for the trainer to hold against its own."""
+# The trainer and slime take these arguments for granted.
+_ALWAYS = {
+    **dict.fromkeys(("num_experts", "q_lora_rank", "kv_channels", "num_query_groups")),
+    **dict.fromkeys(("tokenizer_type", "mtp_num_layers")),
+    "make_vocab_size_divisible_by": 128,
+}
 
 
 def saved_arguments(state: dict[Any, Any], url: str) -> dict[str, Any]:
@@ -35,6 +41,16 @@ def _plain(fields: dict[Any, Any], url: str) -> dict[str, Any]:
             named = type(value) in (Global, Instance)
             arguments[name] = plain if is_plain else str(value) if named else "<object>"
     return arguments
+
+
+def namespace(arguments: dict[str, Any]) -> Instance:
+    """Return the arguments as the trainer saves them."""
+    fields: dict[str, Any] = _ALWAYS | arguments
+    if "norm_epsilon" in fields:  # As 0.21 calls it.
+        fields.setdefault("layernorm_epsilon", fields["norm_epsilon"])
+    if type(fields.get("window_size")) is list:
+        fields["window_size"] = tuple(fields["window_size"])
+    return Instance(Global("argparse", "Namespace"), state=fields, new=True)
 
 
 def add_values(checkpoint: Checkpoint, state: dict[Any, Any], url: str) -> None:

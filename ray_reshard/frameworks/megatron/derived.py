@@ -76,8 +76,7 @@ def config_of(trained: Trained, saved: dict[str, Any]) -> dict[str, Any]:
         del config["rope_scaling"]
     if trained.window() and "sliding_window" not in derivation.keys:
         raise _inexpressible(trained, f"window_size={trained.args.window_size}")
-    if difference := trained.difference():
-        raise _inexpressible(trained, difference)
+    trained.require_same_experts()
     trained.warn_of_latent_norms(config | assumed)
     config |= assumed
     return {key: config[key] for key in sorted(config) if key not in derivation.without}

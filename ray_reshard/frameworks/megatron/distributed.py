@@ -1,5 +1,6 @@
 """Reading `torch_dist`: a PyTorch distributed checkpoint, and the values of all ranks."""
 
+import re
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,13 +14,19 @@ from ray_reshard.core.checkpoint import Checkpoint, Training
 from ray_reshard.core.documents import parse_json
 from ray_reshard.core.errors import DamagedCheckpointError, UnsupportedError
 from ray_reshard.discovery.file_kinds import BACKEND_FILE
-from ray_reshard.frameworks.megatron import common, optimizer, run_config
+from ray_reshard.discovery.side_files import with_side_files
+from ray_reshard.frameworks.megatron import (
+    TRAINER_FILES,
+    common,
+    optimizer,
+    run_config,
+)
 from ray_reshard.frameworks.megatron.keys import ARGUMENTS, COMMON_FILE, COMMON_ITEM, NAMING
-from ray_reshard.frameworks.megatron.trainer_files import with_trainer_files
 from ray_reshard.storage.folder import Folder
 from ray_reshard.storage.store import StoredFile
 
 BACKEND = "torch_dist"
+_TOKENIZER = "tokenizer"
 
 
 def read(folder: Folder, options: ReadOptions) -> Checkpoint:
@@ -45,7 +52,22 @@ def _read_torch_dist(folder: Folder, options: ReadOptions) -> Checkpoint:
     checkpoint = optimizer.in_model_shape(checkpoint, arguments, partial(_object, checkpoint))
     common.add_values(checkpoint, checkpoint.training.common, url)
     checkpoint.values[ARGUMENTS] = arguments | {"ckpt_format": BACKEND}
-    return with_trainer_files(checkpoint, folder)
+    return _with_trainer_files(checkpoint, folder)
+
+
+def _with_trainer_files(checkpoint: Checkpoint, folder: Folder) -> Checkpoint:
+    """Add what the trainer saves beside the tensors, in a step's folder."""
+    files = dict(folder.files)
+    checkpoint = with_side_files(checkpoint, folder, ReadOptions())
+    if _TOKENIZER in folder.folders:
+        tokenizer = folder.subfolder(_TOKENIZER)
+        files |= {f"{_TOKENIZER}/{name}": file for name, file in tokenizer.files.items()}
+    kept = {
+        name: checkpoint.bytes_of(file)
+        for name, file in files.items()
+        if re.fullmatch(TRAINER_FILES, name)
+    }
+    return checkpoint.with_training(files=kept)
 
 
 def _common_state(checkpoint: Checkpoint, folder: Folder) -> tuple[dict[Any, Any], str]:

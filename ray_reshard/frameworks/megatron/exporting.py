@@ -39,10 +39,9 @@ def as_slices(model: Model, checkpoint: Checkpoint) -> tuple[Checkpoint, Slices]
     parts.require_parts(slices, model, checkpoint.url)
     _require_all_biases_or_none(slices, checkpoint.url)
     if parts.is_whole(slices) and not (model.tied or Key(HEAD) in slices):
-        log.warning(
-            "%s has no head, which its config does not tie. Megatron always builds one, so the "
-            "flags tie it to the embedding, and it is not the head that was trained.",
-            checkpoint.url,
+        checkpoint = checkpoint.differing(
+            f"{checkpoint.url} has no head, which its config does not tie. Megatron always builds "
+            "one, so the flags tie it to the embedding, and it is not the head that was trained."
         )
     return checkpoint, slices
 

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from ray_reshard.core.errors import UnsupportedError
 from ray_reshard.frameworks.megatron import parts, rope
 from ray_reshard.frameworks.megatron.arguments import Arguments
 from ray_reshard.frameworks.megatron.keys import HEAD, Key
@@ -92,13 +93,15 @@ class Trained:
         window = self.args.window_size
         return window[0] + 1 if window and window[0] >= 0 else None
 
-    def difference(self) -> str | None:
+    def require_same_experts(self) -> None:
         """transformers ranks a group of experts by its best two, Megatron by its share of all."""
         topk, groups = self.args.moe_router_topk, self.args.moe_router_group_topk
-        grouped = self.facts.get("n_group", 1) > 1
-        if grouped and topk and topk // groups != 2:
-            return f"moe_router_topk={topk} from moe_router_group_topk={groups} groups"
-        return None
+        if self.facts.get("n_group", 1) > 1 and topk and topk // groups != 2:
+            raise UnsupportedError(
+                f"{self.url} was trained with moe_router_topk={topk} from "
+                f"moe_router_group_topk={groups} groups, and transformers would choose other "
+                "experts. --to safetensors and --to megatron keep the weights as they are."
+            )
 
     def warn_of_latent_norms(self, facts: dict[str, Any]) -> None:
         if self.latent and facts.get("rms_norm_eps", _LATENT_EPSILON) != _LATENT_EPSILON:

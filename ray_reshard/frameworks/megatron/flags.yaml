@@ -25,6 +25,10 @@ unless:
   : its rope_scaling
   scaling.rope_type == 'yarn' and [scaling.beta_fast, scaling.beta_slow] != [32, 1] and not has_sinks: its rope_scaling
   "has_router and scoring == 'softmax' and topk_method == 'group_limited_greedy'": its groups of experts
+  ? >-
+    has_router and scoring == 'sigmoid' and 0 < topk_group and topk_group < n_group and
+    num_experts_per_tok // topk_group != 2
+  : its ranking of groups of experts
 arguments:
   - values:
       num_layers: layers

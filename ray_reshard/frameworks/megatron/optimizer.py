@@ -1,4 +1,7 @@
-"""The optimizer of a `torch_dist` checkpoint, brought into the shapes of the weights."""
+"""The optimizers of a `torch_dist` checkpoint: reading their state, and regrouping them for an EP.
+
+The trainer has one optimizer at EP 1, and chains one more for the experts above that.
+"""
 
 import re
 from collections.abc import Callable
@@ -7,7 +10,6 @@ from typing import Any
 
 from ray_reshard.core.checkpoint import Checkpoint, Training
 from ray_reshard.frameworks.megatron.common import with_common
-from ray_reshard.frameworks.megatron.flat import UnprovenError
 from ray_reshard.frameworks.megatron.keys import Key
 
 IN_MODEL_SHAPE, FLAT = "fully_reshardable", "dp_reshardable"
@@ -21,6 +23,8 @@ _OWN = re.compile(r"(chained_\d+\.)?optimizer\.(distributed|state)\b")
 _GROUPS = re.compile(
     r"((?:chained_(\d{1,4})\.)?optimizer\.distributed\.dp_group_idx_\d+\.)optimizer/shard_0_1"
 )
+# The trainer finds each of its groups among the saved ones by these.
+_IDENTITY = ("max_lr", "min_lr", "start_wd", "end_wd", "wd_mult", "lr_mult", "is_decoupled_lr")
 
 
 def chain_of(state: dict[Any, Any]) -> list[dict[Any, Any]]:
@@ -32,7 +36,7 @@ def chain_of(state: dict[Any, Any]) -> list[dict[Any, Any]]:
     return [one for one in chain if type(one) is dict]
 
 
-def with_chain(state: dict[Any, Any], chain: list[dict[Any, Any]]) -> dict[Any, Any]:
+def _with_chain(state: dict[Any, Any], chain: list[dict[Any, Any]]) -> dict[Any, Any]:
     return state | {"optimizer": chain[0] if len(chain) == 1 else dict(enumerate(chain))}
 
 
@@ -44,7 +48,7 @@ def groups_of(optimizer: dict[Any, Any]) -> list[dict[Any, Any]]:
     return []
 
 
-def is_for_experts(optimizer: dict[Any, Any]) -> bool:
+def _is_for_experts(optimizer: dict[Any, Any]) -> bool:
     return any(group.get("is_expert_parallel") for group in groups_of(optimizer))
 
 
@@ -66,10 +70,11 @@ def in_model_shape(
         lacking = ", without the trainer's arguments" if chain else ""
         reason = f"{saved_as}{lacking}, which does not say where each parameter's state is"
         return _left_out(checkpoint, reason)
-    from ray_reshard.frameworks.megatron.flat.unflattening import unflattened
+    from ray_reshard.frameworks.megatron.buckets import unflattened
+    from ray_reshard.frameworks.megatron.parameter_order import UnprovenError
 
     try:
-        for_experts = {number: is_for_experts(one) for number, one in chain.items()}
+        for_experts = {number: _is_for_experts(one) for number, one in chain.items()}
         tensors, proofs = unflattened(checkpoint, arguments, for_experts)
     except UnprovenError as problem:
         reason = f"{saved_as}, and its buckets cannot be told apart because {problem}"
@@ -78,7 +83,7 @@ def in_model_shape(
     checkpoint.tensors.update(tensors)
     content = state.get("content_metadata")
     content = (content if type(content) is dict else {}) | RESHARDABLE_CONTENT
-    state = with_chain(state, [chain[n] for n in sorted(chain)]) | {"content_metadata": content}
+    state = _with_chain(state, [chain[n] for n in sorted(chain)]) | {"content_metadata": content}
     return with_common(replace(checkpoint, training=Training(proofs=tuple(proofs))), state)
 
 
@@ -115,3 +120,46 @@ def _left_out(checkpoint: Checkpoint, reason: str) -> Checkpoint:
     reason += ". To keep it, save with --dist-ckpt-optim-fully-reshardable"
     checkpoint.skipped.update({f"{prefix}.*": reason for prefix in sorted(_remove(checkpoint))})
     return checkpoint.with_training(unread=reason)
+
+
+def has_expert_optimizer(state: dict[Any, Any]) -> bool:
+    return any(map(_is_for_experts, chain_of(state)))
+
+
+def can_regroup(state: dict[Any, Any]) -> bool:
+    return any(groups_of(one) and not _is_for_experts(one) for one in chain_of(state))
+
+
+def regrouped(state: dict[Any, Any], *, apart: bool, biases: bool) -> dict[Any, Any]:
+    """Return the common state with the experts' optimizer added, or merged into the last other."""
+    chain = chain_of(state)
+    dense = [one for one in chain if groups_of(one) and not _is_for_experts(one)]
+    groups = groups_of(dense[-1])
+    if apart:
+        own = [group for group in groups if _may_hold_experts(group, biases)]
+        chain = [*dense, _with_groups(dense[-1], own, is_expert_parallel=True)]
+    else:
+        theirs = [group for one in filter(_is_for_experts, chain) for group in groups_of(one)]
+        new = [group for group in theirs if _identity(group) not in map(_identity, groups)]
+        chain = [*dense[:-1], _with_groups(dense[-1], groups + new, is_expert_parallel=False)]
+    content = state.get("content_metadata")
+    content = (content if type(content) is dict else {}) | {"chained_optim_avoid_prefix": True}
+    return _with_chain(state, chain) | {"content_metadata": content}
+
+
+def _may_hold_experts(group: dict[Any, Any], biases: bool) -> bool:
+    """Vectors have a group without decay, and embeddings may have one with their own rate."""
+    return (biases or group.get("wd_mult") != 0) and not group.get("is_decoupled_lr")
+
+
+def _identity(group: dict[Any, Any]) -> list[Any]:
+    return [group.get(key) for key in _IDENTITY]
+
+
+def _with_groups(
+    optimizer: dict[Any, Any], groups: list[dict[Any, Any]], **changes: bool
+) -> dict[Any, Any]:
+    new = {"param_groups": [group | changes for group in groups]}
+    if "param_groups" in optimizer:
+        return optimizer | new
+    return optimizer | {"optimizer": optimizer["optimizer"] | new}

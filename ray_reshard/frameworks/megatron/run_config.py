@@ -1,4 +1,4 @@
-"""`run_config.yaml`, which Megatron-Bridge saves in place of `args`, and the trainer too."""
+"""Reading and writing `run_config.yaml`, which Megatron-Bridge saves in place of `args`."""
 
 from typing import Any
 
@@ -28,6 +28,17 @@ _OF_OTHER_SECTIONS = {
     "tokenizer": ("tokenizer_type", "vocab_size"),
 }
 _GROUPING = ("decoupled_lr", "rmsnorm_weight_decay_mult", "apply_wd_to_qk_layernorm")
+_FIELD_OF_ARGUMENT = {argument: field for field, argument in ARGUMENT_OF_FIELD.items()}
+_CONFIGS = "megatron.core.transformer.transformer_config"
+_MODELS = "megatron.training.models.gpt"
+_OF_THE_MODEL = (
+    *("vocab_size", "seq_length", "position_embedding_type", "rotary_base", "rotary_percent"),
+    *("rope_scaling", "rope_scaling_factor", "seq_len_interpolation_factor"),
+)
+_ONLY_ARGUMENTS = (
+    *("swiglu", "group_query_attention", "untie_embeddings_and_output_weights"),
+    *("tokenizer_type", "consumed_train_samples", "no_save_rng", "no_save_optim"),
+)
 
 
 def with_run_config(arguments: dict[str, Any], file: StoredFile) -> dict[str, Any]:
@@ -85,3 +96,41 @@ def _plain(value: Any, depth: int = 0) -> Any:
     if type(value) is list and depth < 2 and len(value) <= 1024:
         return [_plain(item, depth + 1) for item in value]
     return value if value is None or type(value) in (bool, int, float, str) else "<object>"
+
+
+def written(arguments: dict[str, Any], *, has_optimizer: bool) -> bytes:
+    """Return the sections that loaders read. The model is whole: each sets its own degrees."""
+    import yaml
+
+    fields = {
+        _FIELD_OF_ARGUMENT.get(name, name): value
+        for name, value in arguments.items()
+        if name not in _ONLY_ARGUMENTS and (value or name.startswith("add_"))
+    }
+    model = {name: fields.pop(name) for name in _OF_THE_MODEL if name in fields}
+    if is_latent := fields.get("multi_latent_attention"):
+        fields = {"q_lora_rank": None, "rotary_base": model.get("rotary_base", 10000)} | fields
+    dtype = "bfloat16" if fields.get("bf16") else "float16" if fields.get("fp16") else "float32"
+    transformer = fields | {
+        "_target_": f"{_CONFIGS}.{'MLA' if is_latent else ''}TransformerConfig",
+        "activation_func": _named("torch.nn.functional.silu"),
+        "gated_linear_unit": True,
+        "rotary_interleaved": False,
+        "params_dtype": _named(f"torch.{dtype}"),
+        "pipeline_dtype": _named(f"torch.{dtype}"),
+        "tensor_model_parallel_size": 1,
+        "pipeline_model_parallel_size": 1,
+    }
+    model |= {
+        "_builder_": f"{_MODELS}.GPTModelBuilder",
+        "_target_": f"{_MODELS}.GPTModelConfig",
+        "share_embeddings_and_output_weights": not arguments["untie_embeddings_and_output_weights"],
+        "should_pad_vocab": True,
+        "transformer": transformer,
+    }
+    saving = {"save_optim": has_optimizer, "save_rng": False, "fully_parallel_save": False}
+    return yaml.safe_dump({"checkpoint": saving, "model": model}).encode()
+
+
+def _named(target: str) -> dict[str, Any]:
+    return {"_call_": False, "_target_": target}

@@ -1,9 +1,12 @@
-"""Following the file that names a run's latest save."""
+"""The files that name a run's latest save: the tracker's text, and the train state."""
 
 import logging
 import re
 
 from ray_reshard.containers.options import ReadOptions
+from ray_reshard.containers.torch.expecting import expecting
+from ray_reshard.containers.torch.resaving import number_in, resaved, scalar
+from ray_reshard.containers.torch.saved import Saved
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.errors import (
     DamagedCheckpointError,
@@ -14,7 +17,6 @@ from ray_reshard.discovery.file_kinds import BACKEND_FILE
 from ray_reshard.frameworks.megatron import LATEST_STATE, RANK_FOLDER, TRACKER, rank_folders
 from ray_reshard.frameworks.megatron import distributed as torch_dist
 from ray_reshard.frameworks.megatron.keys import COMMON_FILE
-from ray_reshard.frameworks.megatron.trainer_files import step_in
 from ray_reshard.storage.folder import Folder
 from ray_reshard.storage.store import StoredFile
 
@@ -22,6 +24,7 @@ log = logging.getLogger(__name__)
 
 RELEASE = "release"
 _MAX_BYTES = 1 << 10
+TRAIN_STATE = "train_state.pt"
 
 
 def folder_name(step: int | str) -> str:
@@ -31,7 +34,7 @@ def folder_name(step: int | str) -> str:
 def read(folder: Folder, options: ReadOptions) -> Checkpoint:
     """The train state overrules the text, as it does in the trainer."""
     if tracker := folder.files.get(LATEST_STATE):
-        iteration = step_in(tracker)
+        iteration = _step_in(tracker)
         name = folder_name(RELEASE if iteration is None else iteration)
         if TRACKER in folder.files and (other := folder_name(_text(folder.files[TRACKER]))) != name:
             log.warning(
@@ -65,3 +68,20 @@ def _text(tracker: StoredFile) -> str:
         f"{tracker.url} holds {text[:40]!r}, not an iteration or 'release' in UTF-8. Correct it, "
         "or name the iteration's folder."
     )
+
+
+def _step_in(train_state: StoredFile) -> int | None:
+    """Return the iteration, or None for a release."""
+    saved = Saved.open(train_state)
+    with expecting("Megatron's train state", saved.url):
+        if number_in(saved, saved.root.get("release", False), "release"):
+            return None
+        return int(number_in(saved, saved.root["step"], "step"))
+
+
+def train_state(step: int, samples: int) -> bytes:
+    counts = {"step": step, "consumed_train_samples": samples}
+    counts |= {"skipped_train_samples": 0, "consumed_valid_samples": 0}
+    state = {name: scalar(count, "int64") for name, count in counts.items()}
+    state["floating_point_operations_so_far"] = scalar(0, "float64")
+    return resaved(state)

@@ -15,7 +15,7 @@ FRAMEWORK = Framework(
     "pytorch",
     (
         FolderReader((rf"\.metadata|{DCP_FILES}",), "pytorch.dcp:read"),
-        FolderReader((DCP_SAFETENSORS_FILES,), "pytorch.dcp_safetensors:read"),
+        FolderReader((DCP_SAFETENSORS_FILES,), "pytorch.dcp:read_safetensors"),
         FolderReader((VERL_FILES,), "pytorch.trainers:read_verl"),
         FolderReader(
             (f"pytorch_model_fsdp_0/|{ACCELERATE_FILES}",),
@@ -34,11 +34,11 @@ FRAMEWORK = Framework(
             holds=("values", "opaque"),
             stores_global_tensors=True,
             trains=True,
-            export_live="pytorch.run:exported",
+            export_live="pytorch.optimizer:exported",
         ),
         Writer(
             "torch",
-            "pytorch.files_writer:write",
+            "pytorch.files:write",
             files=rf"pytorch_model-\d+-of-\d+\.bin|{RANK_FILES}",
             rank_files=r"rank-(\d+)\.pt",
             markers=r"pytorch_model\.bin(\.index\.json)?|manifest\.json",
@@ -48,5 +48,5 @@ FRAMEWORK = Framework(
             refuses=TOO_LONG,
         ),
     ),
-    saved_run="pytorch.run:read_run",
+    saved_run="pytorch.optimizer:read_run",
 )

@@ -7,7 +7,7 @@ from ray_reshard.core import remap
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.core.training import ADAM
-from ray_reshard.frameworks.pytorch.run import as_state_dict
+from ray_reshard.frameworks.pytorch.optimizer import as_state_dict
 from ray_reshard.ops.resuming import Moments, TrainingState, groups_in_words
 
 _OWN = "train_state.ntokens_seen"

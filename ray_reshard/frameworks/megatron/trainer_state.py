@@ -1,4 +1,4 @@
-"""What the trainer starts from beside the tensors: the common state, its other files, the flags."""
+"""What a target gives the trainer beside the tensors: the common state, files and flags."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,16 +11,15 @@ from ray_reshard.core.sizes import counted
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.core.training import state_would_be_lost
 from ray_reshard.frameworks.megatron import (
-    describing,
     flags,
-    regrouping,
-    run,
+    optimizer,
+    param_groups,
     run_config,
     storing,
-    trainer_files,
+    tracker,
 )
 from ray_reshard.frameworks.megatron import keys as megatron
-from ray_reshard.frameworks.megatron.common import KEPT_ARGUMENTS, with_common
+from ray_reshard.frameworks.megatron.common import KEPT_ARGUMENTS, namespace, with_common
 from ray_reshard.frameworks.megatron.keys import ARGUMENTS, COMMON_FILE, OBJECT_MARK, Key
 from ray_reshard.ops.changes import renamed
 from ray_reshard.ops.resuming import TrainingState
@@ -35,13 +34,13 @@ _COMPARED = ("num_layers", "hidden_size", "num_attention_heads")
 Degrees = Mapping[str, int]
 
 
-def continued(checkpoint: Checkpoint, saved: dict[str, Any], degrees: Degrees) -> Checkpoint:
+def for_own_run(checkpoint: Checkpoint, saved: dict[str, Any], degrees: Degrees) -> Checkpoint:
     """Megatron's own run, with the arguments that it `saved`. Without --ep, it keeps its EP."""
     skipped = {n: why for n, why in checkpoint.skipped.items() if why != megatron.ONLY_IN_COMMON}
-    tensors = {name: _unrounded(name, tensor) for name, tensor in checkpoint.tensors.items()}
+    tensors = {name: _in_float32(name, tensor) for name, tensor in checkpoint.tensors.items()}
     checkpoint = replace(checkpoint, skipped=skipped, tensors=tensors)
     state, changed = checkpoint.training.common, _degree_flags(degrees)
-    apart = was_apart = regrouping.has_expert_optimizer(state)
+    apart = was_apart = optimizer.has_expert_optimizer(state)
     advice = "Resume with the run's own flags"
     if was_apart and "ep" not in degrees and not (degrees and saved.get(_EP) == 1):
         changed.pop(_EP, None)
@@ -49,7 +48,7 @@ def continued(checkpoint: Checkpoint, saved: dict[str, Any], degrees: Degrees) -
     elif degrees:
         changed |= _expert_flags(checkpoint, degrees)
         apart = _has_expert_optimizer(changed)
-    if apart != was_apart and regrouping.is_possible(state):
+    if apart != was_apart and optimizer.can_regroup(state):
         checkpoint = renamed(checkpoint, lambda name: name[name.find(Key.of(name).state) :])
         checkpoint = with_common(checkpoint, _regrouped(checkpoint, state, apart=apart))
     elif COMMON_FILE not in checkpoint.opaque:
@@ -80,7 +79,7 @@ def _has_expert_biases(checkpoint: Checkpoint) -> bool:
 
 def _padding(checkpoint: Checkpoint, degrees: Degrees) -> tuple[Checkpoint, dict[str, Any]]:
     """Return the flag that keeps the vocabulary's rows, since padding takes part in the softmax."""
-    rows, tp = run.vocabulary_of(checkpoint), degrees.get("tp", 1)
+    rows, tp = param_groups.vocabulary_of(checkpoint), degrees.get("tp", 1)
     if not rows:
         return checkpoint, {}
     if added := -rows % tp:
@@ -92,14 +91,14 @@ def _padding(checkpoint: Checkpoint, degrees: Degrees) -> tuple[Checkpoint, dict
     return checkpoint, {"padded_vocab_size": rows + added}
 
 
-def _unrounded(name: str, tensor: Tensor) -> Tensor:
+def _in_float32(name: str, tensor: Tensor) -> Tensor:
     """--dtype is for the weights: the trainer keeps its optimizer in float32 whatever they are."""
     is_cast = Key.of(name).state and (tensor.pieces.stored == BY_NAME["float32"].code).all()
     return replace(tensor, dtype=BY_NAME["float32"]) if is_cast else tensor
 
 
 def _regrouped(checkpoint: Checkpoint, state: dict[Any, Any], *, apart: bool) -> dict[Any, Any]:
-    return regrouping.regrouped(state, apart=apart, biases=_has_expert_biases(checkpoint))
+    return optimizer.regrouped(state, apart=apart, biases=_has_expert_biases(checkpoint))
 
 
 def _degree_flags(degrees: Degrees) -> dict[str, Any]:
@@ -107,7 +106,7 @@ def _degree_flags(degrees: Degrees) -> dict[str, Any]:
     return named if degrees else {}
 
 
-def for_model(
+def for_imported_model(
     checkpoint: Checkpoint, model: flags.Description, source: TrainingState, degrees: Degrees
 ) -> Checkpoint:
     """A model from elsewhere. With optimizer state it resumes, and else it is a release."""
@@ -117,17 +116,17 @@ def for_model(
     args = model.arguments | {"no_save_rng": True, "no_save_optim": not resumes}
     files, state = {}, {}
     if model.is_whole:
-        files[run_config.NAME] = describing.run_config(model.arguments, has_optimizer=resumes)
+        files[run_config.NAME] = run_config.written(model.arguments, has_optimizer=resumes)
     if resumes:
-        resumption, samples = run.resumption(source), source.run.samples or 0
+        resumption, samples = param_groups.resumption(source), source.run.samples or 0
         checkpoint, state = checkpoint.differing(*resumption.differences), resumption.common_state
         args |= {"consumed_train_samples": samples} | resumption.grouping
-        files[trainer_files.TRAIN_STATE] = trainer_files.train_state(state["iteration"], samples)
+        files[tracker.TRAIN_STATE] = tracker.train_state(state["iteration"], samples)
         if _has_expert_optimizer(printed):
             state = _regrouped(checkpoint, state, apart=True)
     printed |= resumption.flags if resumes else {"finetune": True}
     literals = {name: checkpoint.literal(name, data) for name, data in files.items()}
-    checkpoint = _anew(checkpoint, args, state, literals)
+    checkpoint = _with_new_common_state(checkpoint, args, state, literals)
     advice = f"The trainer's flags: {flags.command_line(printed)}"
     if printed.get("num_experts") and degrees.get("tp", 1) > 1:
         advice = f"To train experts at a TP above 1, add --sequence-parallel. {advice}"
@@ -140,7 +139,7 @@ def has_state(checkpoint: Checkpoint) -> bool:
     return any(state and state not in _MASTERS for state in states)
 
 
-def released(checkpoint: Checkpoint, saved: dict[str, Any], degrees: Degrees) -> Checkpoint:
+def for_own_weights(checkpoint: Checkpoint, saved: dict[str, Any], degrees: Degrees) -> Checkpoint:
     """Keep Megatron's own weights, and how to read them. From a release, a new run starts."""
     if has_state(checkpoint):
         reason = "the source has lost the trainer's common state, with the step and the groups"
@@ -149,14 +148,14 @@ def released(checkpoint: Checkpoint, saved: dict[str, Any], degrees: Degrees) ->
     left = {f"{state}*": "a release starts a new run" for state in masters.values()}
     checkpoint = replace(without(checkpoint, masters), skipped=checkpoint.skipped | left)
     files = checkpoint.training.files
-    kept = {name: data for name, data in files.items() if name != trainer_files.TRAIN_STATE}
+    kept = {name: data for name, data in files.items() if name != tracker.TRAIN_STATE}
     args = (checkpoint.training.common or {}).get(ARGUMENTS) or saved
-    checkpoint, padding = _padding(_anew(checkpoint, args, {}, kept), degrees)
+    checkpoint, padding = _padding(_with_new_common_state(checkpoint, args, {}, kept), degrees)
     words = flags.command_line(_degree_flags(degrees) | padding | {"finetune": True})
     return checkpoint.advising(f"Start with the run's own flags, and {words}")
 
 
-def _anew(
+def _with_new_common_state(
     checkpoint: Checkpoint, args: Any, state: dict[str, Any], files: dict[str, Tensor]
 ) -> Checkpoint:
     """Of the source's values, only those stay that belong to a module."""
@@ -174,7 +173,7 @@ def _anew(
     skipped = dict.fromkeys([name for name in left_out if name != ARGUMENTS], reason)
     content = {key: True for key in KEY_OPTIONS if old.get(f"content_metadata.{key}")}
     if type(args) is not Instance and all(name in args for name in _COMPARED):
-        args = describing.namespace(args)
+        args = namespace(args)
     common = {ARGUMENTS if type(args) is Instance else KEPT_ARGUMENTS: args}
     common |= {"checkpoint_version": 3.0, "iteration": 0, **state}
     common["content_metadata"] = content | state.get("content_metadata", {})
