@@ -105,7 +105,7 @@ def prepare(
         proofs = checkpoint.training.proofs
         checkpoint = replace(checkpoint, comparisons=[*checkpoint.comparisons, *proofs])
         if _is_rewritten(checkpoint, request):
-            _require_elementwise(checkpoint, request)
+            _require_movable(checkpoint, request)
             # Read from the source, since the user's renames do not reach the groups' lists.
             checkpoint = checkpoint.with_training(run=_read_run(sources[0]))
     return [checkpoint], request, fate
@@ -204,12 +204,14 @@ def _is_rewritten(checkpoint: Checkpoint, request: Request) -> bool:
     return (writer.takes_model or request.is_live) and not is_own
 
 
-def _require_elementwise(checkpoint: Checkpoint, request: Request) -> None:
+def _require_movable(checkpoint: Checkpoint, request: Request) -> None:
+    """Refuse state that cannot follow its weight: it is factored, numbered, or of no known kind."""
     states, tensors = checkpoint.parameters.states, checkpoint.tensors
     for name, state in states.items() if request.writer.takes_model else ():
         if state.is_summary and tensors[name].shape != tensors[state.owner].shape:
             raise cannot_follow(name, state, f"rearranged for --to {request.writer.name}")
-    if unknown := [name for name in _state_tensors(checkpoint) if name not in states]:
+    named = {n for n, s in states.items() if s.owner in tensors or not s.owner.isdecimal()}
+    if unknown := [name for name in _state_tensors(checkpoint) if name not in named]:
         reason = f"nothing says which weight {some_names(unknown, 3)} belongs to"
         raise state_would_be_lost(checkpoint.url, reason)
 

@@ -92,6 +92,17 @@ def test_arguments_that_contradict_the_config_are_refused(tmp_path, case):
             read(tmp_path / name, tensors, args | {name: value}, config=model)
 
 
+def test_groups_of_experts_that_transformers_ranks_otherwise_are_named_and_refused(tmp_path):
+    model = notation.save_model(tmp_path / "model", "deepseek_v3")
+    config = json.loads((model / "config.json").read_text())
+    config |= {"n_group": 4, "topk_group": 2}
+    (model / "config.json").write_text(json.dumps(config))
+    report = ray_reshard.convert(model, tmp_path / "release", to="megatron")
+    assert "its ranking of groups of experts" in report.optimizer.differences[0]
+    with pytest.raises(ReshardError, match="would choose other experts"):
+        ray_reshard.plan(tmp_path / "release", to="hf")
+
+
 def with_layers(tensors, number):
     def renamed(name):
         return re.sub(

@@ -15,7 +15,11 @@ from tests.support.shared import shared_path
 from tests.support.tensors import assert_same_bits, random_bits
 from tests.support.torch_files import save, save_dcp, saved
 
-MODEL = files.hugging_face_model()
+# Casts and means refuse what is not finite, so only the moments have every pattern of bits.
+MODEL = {
+    name: np.random.default_rng(seed).standard_normal(array.shape, np.float32)
+    for seed, (name, array) in enumerate(files.hugging_face_model().items())
+}
 ADAM = {
     kind: {
         name: random_bits(array.shape, seed=100 * n + m)
