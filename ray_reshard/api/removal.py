@@ -34,9 +34,7 @@ class Newcomer(NamedTuple):
         """Find out now what would lose data, stop the commit, or lead it out of the target."""
         from ray_reshard.frameworks.old_files import replacement
 
-        found = Replacement(
-            *replacement(folder, receipt, self.paths, self.writer, self.source.tensors)
-        )
+        found = Replacement(*replacement(folder, receipt, self.paths, self.writer, self.source))
         urls = [f"{folder.url}/{path}" for path in found.removed]
         if urls and (url := source_among(urls, self.source)):
             raise TargetError(

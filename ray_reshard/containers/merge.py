@@ -8,6 +8,9 @@ from ray_reshard.core.checkpoint import Checkpoint, Training
 from ray_reshard.core.sources import ZEROS
 from ray_reshard.core.tensor import Tensor
 
+# Ranks that disagree on one of these were saved at different times.
+_STEP_COUNTS = {"step", "steps", "global_step", "global_steps", "step_num", "iteration", "iter"}
+
 
 def adopt(checkpoint: Checkpoint, part: Checkpoint) -> dict[str, Tensor]:
     """Take over a part's sources and plain values, and return its tensors, renumbered."""
@@ -15,10 +18,13 @@ def adopt(checkpoint: Checkpoint, part: Checkpoint) -> dict[str, Tensor]:
     checkpoint.sources.extend(part.sources)
     checkpoint.paths.update(part.paths)
     checkpoint.skipped.update(part.skipped)
+    checkpoint.absent.update(part.absent)
     for name, value in part.values.items():
         # By repr, so that NaN equals itself and 1 does not equal True.
         if repr(checkpoint.values.setdefault(name, value)) != repr(value):
             checkpoint.skipped[name] = "it differs from file to file"
+            if name in _STEP_COUNTS:
+                checkpoint.absent[name] = "the files state different values for it"
     for name in checkpoint.skipped.keys() & checkpoint.values.keys():
         del checkpoint.values[name]
     return {name: _renumbered(tensor, first) for name, tensor in part.tensors.items()}

@@ -3,14 +3,17 @@
 import re
 from collections.abc import Collection
 from contextlib import suppress
+from typing import Any
 
-from ray_reshard.core.checkpoint import CONFIG
+from ray_reshard.core.checkpoint import CONFIG, Checkpoint
+from ray_reshard.core.documents import parse_json
 from ray_reshard.core.errors import (
     DamagedCheckpointError,
     TargetError,
     UnsupportedError,
     some_names,
 )
+from ray_reshard.core.tokenizer import is_tokenizer_file
 from ray_reshard.discovery.file_kinds import DESCRIPTION, INDEX, TRACKER, is_weights
 from ray_reshard.discovery.side_files import LOADED_FILES
 from ray_reshard.discovery.steps import foreign_steps, is_a_step, trackers_in
@@ -26,8 +29,10 @@ _DEPTH = 5
 _MARKERS = re.compile("|".join([DESCRIPTION, *(writer.markers for writer in WRITERS.values())]))
 _LOADED = re.compile(f"{LOADED_FILES}|{DESCRIPTION}|{notes.NAME}")
 _MODEL_MARKERS = "|".join([INDEX, *(w.markers for w in WRITERS.values() if not w.takes_adapter)])
-# transformers applies the first to the model beside it, and vLLM prefers the second to that model.
-_OVERRIDES = re.compile(r"adapter_config\.json|consolidated.*\.safetensors")
+# Loaders apply these configs to the model beside them, and vLLM prefers such weights to that model.
+_OVERRIDES = re.compile(
+    r"(adapter|quantize|quantization|(hf_)?quant)_config\.json|consolidated.*\.safetensors"
+)
 
 
 def is_loaded(path: str) -> bool:
@@ -57,7 +62,7 @@ def replacement(
     receipt: Receipt | None,
     new: Collection[str],
     writer: Writer,
-    tensors: Collection[str],
+    model: Checkpoint,
 ) -> tuple[list[str], list[str]]:
     """Return what goes, and what stays though it looks like part of a model.
 
@@ -74,7 +79,8 @@ def replacement(
     rest = folder.without(path.partition("/")[0] for path in removed)
     rivals = _other_checkpoints(rest, staying, writer)
     if CONFIG in new and re.fullmatch(writer.markers, "model.safetensors"):
-        rivals += _loaded_with_whole_model(rest, new, tensors)
+        rivals += _loaded_with_whole_model(rest, new, model)
+    rivals += _of_another_model(folder, staying, new, model)
     if rivals:
         raise TargetError(
             f"The target {rest.url} holds {some_names(dict.fromkeys(rivals))}, which is no part "
@@ -133,15 +139,26 @@ def _other_checkpoints(rest: Folder, staying: list[str], writer: Writer) -> list
     return rivals
 
 
-def _loaded_with_whole_model(
-    rest: Folder, new: Collection[str], tensors: Collection[str]
-) -> list[str]:
+def _loaded_with_whole_model(rest: Folder, new: Collection[str], model: Checkpoint) -> list[str]:
     """Return the files that would change what transformers or vLLM load from the folder."""
     rivals = list(filter(_OVERRIDES.fullmatch, rest.files))
     if "model.safetensors" in new:  # With no index, vLLM loads every such file.
         for _, file in rest.matching(r".*\.safetensors"):
             reader = file_reader(file.name)
             with suppress(DamagedCheckpointError, UnsupportedError):
-                if reader and not reader.read(file).tensors.keys().isdisjoint(tensors):
+                if reader and not reader.read(file).tensors.keys().isdisjoint(model.tensors):
                     rivals.append(file.name)
     return rivals
+
+
+def _of_another_model(
+    folder: Folder, staying: list[str], new: Collection[str], model: Checkpoint
+) -> list[str]:
+    """Return what would mix two tokenizers, or give the new model the settings of another."""
+    stale = [path for path in staying if re.fullmatch(LOADED_FILES, path)]
+    if stale and CONFIG in new and (file := folder.files.get(CONFIG)):
+        with suppress(DamagedCheckpointError):
+            old, config = parse_json(file.read_all(), dict[str, Any], file.url), model.config or {}
+            if any(old.get(key) != config.get(key) for key in ("model_type", "vocab_size")):
+                return stale
+    return list(filter(is_tokenizer_file, stale)) if any(map(is_tokenizer_file, new)) else []

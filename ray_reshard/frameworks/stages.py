@@ -1,14 +1,18 @@
 """What Paddle and MindSpore share: each rank describes only its own pipeline stage."""
 
+import logging
 import re
 from collections.abc import Container, Sequence
 
 from ray_reshard.core.checkpoint import Checkpoint, Comparison
-from ray_reshard.core.errors import DamagedCheckpointError
+from ray_reshard.core.errors import DamagedCheckpointError, LayoutError, some_names
+from ray_reshard.core.patterns import FirstMatch
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.sharding.replicas import sampled_replicas
 from ray_reshard.storage.folder import Folder
 from ray_reshard.storage.store import StoredFile
+
+log = logging.getLogger(__name__)
 
 
 def other_ranks(file: StoredFile) -> list[StoredFile]:
@@ -59,3 +63,20 @@ def check_named_strategy(checkpoint: Checkpoint, origin: str) -> None:
     )
     checks = sampled_replicas(checkpoint, checkpoint.tensors, origin, lambda name: advice)
     checkpoint.comparisons.extend(checks)
+
+
+def require_listed(
+    checkpoint: Checkpoint, lacking: Sequence[str], optional: Container[str], origin: str
+) -> None:
+    """Refuse a target that lacks weights which its strategy lists, unless they were excluded."""
+    left_out = checkpoint.left_out
+    included, excluded = FirstMatch(left_out.include or ["*"]), FirstMatch(left_out.exclude)
+    wanted = (name for name in lacking if included(name) is not None and excluded(name) is None)
+    if needed := [name for name in wanted if name not in optional]:
+        raise LayoutError(
+            f"{origin} lists {some_names(needed)}, which {checkpoint.url} lacks, so that model "
+            "would not be loaded whole. Name this model's strategy, or rename the tensors. If they "
+            "are to start afresh, say so with --exclude."
+        )
+    if lacking:
+        log.warning("%s lists %s, which the source lacks.", origin, some_names(lacking))

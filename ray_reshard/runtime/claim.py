@@ -63,7 +63,11 @@ def _acquire(target: Target) -> Claim:
 
 def confirm(claim: Claim, target: Target) -> None:
     if not claim.renew():
-        raise ClaimedError(
-            f"This run has lost its claim on {target.url}, and stops without committing. "
-            "Another run has taken over: let it finish, or run again."
-        )
+        raise taken_over(target)
+
+
+def taken_over(target: Target) -> ClaimedError:
+    return ClaimedError(
+        f"This run has lost its claim on {target.url}, and stops without committing. "
+        "Another run has taken over: let it finish, or run again."
+    )

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 
 from ray_reshard.core.errors import StorageError
 from ray_reshard.runtime import staging
-from ray_reshard.runtime.claim import confirm
+from ray_reshard.runtime.claim import confirm, taken_over
 from ray_reshard.runtime.target import Target
 from ray_reshard.storage.holder import Claim
-from ray_reshard.storage.state import CHECKSUMS, RECEIPT, RUN, Entry, Run
+from ray_reshard.storage.state import CHECKSUMS, RECEIPT, RUN, Entry, Run, unfinished_run
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +29,9 @@ class OldFiles:
 def clear(target: Target, run: Run, old: OldFiles, claim: Claim) -> Run:
     """Remove the old checkpoint. From then on, every file under a new name is new."""
     confirm(claim, target)
+    # On storage without locks, only the record shows that a second run has taken over.
+    if (recorded := unfinished_run(target.store, target.url)) is None or recorded.id != run.id:
+        raise taken_over(target)
     if old and run.stage != "placing":
         paths = [*old.markers, *old.others]
         staging.record(target, replace(run, stage="clearing", old=paths))

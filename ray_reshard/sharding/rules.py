@@ -39,7 +39,7 @@ class RuleLayout:
 
     def arrange(self, checkpoint: Checkpoint) -> Arrangement:
         only, stored_names = self._spreader.deal(checkpoint.tensors)
-        placements = self._place(checkpoint.parameters, only)
+        placements = self._place(checkpoint.parameters, only, checkpoint.left_out.tensors)
         arrangement = Arrangement(checkpoint, self.mesh, placements, stored_names)
         require_sound_cuts(arrangement)
         require_uncut(self.spec.norms, arrangement)
@@ -78,10 +78,14 @@ class RuleLayout:
         names = filter(must_agree, checkpoint.tensors)
         return sampled_replicas(checkpoint, names, self.origin, _advice_on_replicas)
 
-    def _place(self, parameters: Parameters, only: Mapping[str, Only]) -> dict[str, Placement]:
+    def _place(
+        self, parameters: Parameters, only: Mapping[str, Only], left_out: Iterable[str] = ()
+    ) -> dict[str, Placement]:
         tensors, states, weights = parameters.tensors, parameters.states, parameters.grids
         leaders = {name: state.owner for name, state in states.items()} | weights
         rules, followers = self._rules_for(tensors, leaders)
+        if self._warn_unused:
+            self._check_idle_rules(rules, [*followers, *left_out])
         following = {scale: weight for scale, weight in weights.items() if scale in followers}
         placements = {}
         for name, tensor in tensors.items():
@@ -112,12 +116,22 @@ class RuleLayout:
                 f"No rule of {self.origin} matches tensor {some_names(unmatched)}. Add a rule; "
                 'a last one of {match: "*"} replicates whatever is left.'
             )
-        if self._warn_unused:
-            used = {*rules.values(), *map(self._first_rule, followers)}
-            for place, rule in enumerate(self.spec.rules):
-                if place not in used:
-                    log.warning("Rule %r of %s matches no tensor.", rule.match, self.origin)
         return rules, followers
+
+    def _check_idle_rules(self, rules: Mapping[str, int], others: Iterable[str]) -> None:
+        """A mistyped rule would leave whole the tensors that it was meant to cut."""
+        used = {*rules.values(), *map(self._first_rule, others)}
+        fallen = [name for name, place in rules.items() if self.spec.rules[place].match == "*"]
+        for place, rule in enumerate(self.spec.rules):
+            if place in used:
+                continue
+            if any(rule.shard or ()) and (meant := _nearly_matching(rule.match, fallen)):
+                raise LayoutError(
+                    f"Rule {rule.match!r} of {self.origin} decides for no tensor, while {meant!r} "
+                    'falls to the rule "*". Correct the rule and put it before that one, or '
+                    "remove it if that tensor is not meant."
+                )
+            log.warning("Rule %r of %s matches no tensor.", rule.match, self.origin)
 
     def _placement(self, rule: int, ndim: int, dealt: Only, whole: bool) -> Placement:
         key = (rule, ndim, dealt, whole)
@@ -166,6 +180,17 @@ class RuleLayout:
         if not indices or not all(-size <= index < size for index in indices):
             raise LayoutError(f"{where}: 'only' has {axis}: {given}, but that axis has {size}.")
         return tuple(sorted({index % size for index in indices}))
+
+
+def _nearly_matching(glob: str, names: Iterable[str]) -> str | None:
+    """Return a name whose end is, but for a letter or two, the glob's longest literal text."""
+    from difflib import get_close_matches
+
+    text = max(re.split(r"[*?]|\{n\}", glob), key=len).strip(".")
+    count = text.count(".") + 1
+    ends = {".".join(name.split(".")[-count:]): name for name in names}
+    close = get_close_matches(text, ends, n=1, cutoff=0.9)
+    return ends[close[0]] if close else None
 
 
 def _advice_on_replicas(name: str) -> str:

@@ -303,3 +303,26 @@ def test_a_folder_of_strategies_serves_as_either_layout(tmp_path):
     ray_reshard.convert(source, tmp_path / "out", to="mindspore", **both)
     assert len(ms.load_ranks(tmp_path / "out")) == 8
     assert_same_bits(merged(tmp_path / "out", tmp_path), expected)
+
+
+def test_one_rank_without_a_strategy_is_not_taken_for_the_model(tmp_path):
+    source = ms.save_ranks(tmp_path / "src", [{"w": W}])
+    assert "name one rank's file" in refusal(source, tmp_path)
+    assert_same_bits(merged(source / "rank_0/net.ckpt", tmp_path), {"w": W})
+
+
+@pytest.mark.parametrize(("name", "shape"), [("adam_m.a.weight", (8, 6)), ("a.bias", (8,))])
+def test_a_gathered_tensor_of_zeros_is_known_by_its_weight(tmp_path, name, shape):
+    entries = {"a.weight": ROWS["w"], name: ms.entry([2], [0, -1][: len(shape)])}
+    ranks = [{"a.weight": half, name: np.zeros(shape, np.float32)} for half in np.split(W, 2)]
+    assert "seems to have gathered" in refusal(two_ranks(tmp_path, *ranks, entries), tmp_path)
+
+
+def test_a_target_that_lacks_a_weight_of_its_strategy_is_refused(tmp_path):
+    ms.save_strategy(tmp_path / "to.json", dict.fromkeys(["w", "adam_m.w", "head"], ROWS["w"]))
+    source, options = (
+        save_file(tmp_path / "w.safetensors", {"w": W}),
+        {"layout": tmp_path / "to.json"},
+    )
+    assert "lists 'head', which" in refusal(source, tmp_path, **options)
+    ray_reshard.convert(source, tmp_path / "out", exclude=["head"], **options)

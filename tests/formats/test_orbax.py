@@ -200,6 +200,8 @@ def test_chunks_of_zeros_may_be_absent_only_where_orbax_left_them_out(tmp_path):
     save(tmp_path / "b", arrays, [2], inner=[2], store_array_data_equal_to_fill_value=True)
     with pytest.raises(ray_reshard.ReshardError, match="is missing"):
         ray_reshard.load(tmp_path / "b")
+    with pytest.raises(ray_reshard.ReshardError, match="may be zeros or lost"):
+        ray_reshard.load(save(tmp_path / "c", arrays, [2], inner=[2], ocdbt=False))
 
 
 def test_an_unsupported_dtype_must_be_excluded(tmp_path):

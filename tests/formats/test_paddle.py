@@ -290,3 +290,21 @@ def test_old_metadata_with_replicas_is_read_and_checked_against_the_arrays(tmp_p
     assert "rows 0-3" in refusal(source, tmp_path)
     pd.dump(source / "0.metadata", old_metadata((0, "../0_0.distcp")))
     assert "not inside" in refusal(source, tmp_path)
+
+
+def test_a_target_that_lacks_a_weight_of_its_dist_attrs_is_refused(tmp_path):
+    pd.dump(tmp_path / "to.pdattr", dict.fromkeys(["w", "w_moment1_0", "head"], ROWS))
+    source, options = (
+        save_file(tmp_path / "w.safetensors", {"w": W}),
+        {"layout": tmp_path / "to.pdattr"},
+    )
+    assert "lists 'head', which" in refusal(source, tmp_path, **options)
+    ray_reshard.convert(source, tmp_path / "out", exclude=["head"], **options)
+
+
+def test_a_tensor_that_stale_metadata_does_not_list_is_not_dropped(tmp_path):
+    source = tmp_path / "src"
+    ray_reshard.convert(save_file(tmp_path / "w.safetensors", {"w": W}), source, to="paddle")
+    pd.dump(source / "0_0.distcp", {"w": W, "added": W})
+    assert "does not list it" in refusal(source, tmp_path)
+    assert_same_bits(merged(source, tmp_path, exclude=["added"]), {"w": W})

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ray_reshard.core.errors import ReshardError
+from ray_reshard.core.errors import LayoutError, ReshardError
 from tests.support.models import Bench, arrays
 from tests.support.tensors import assert_same_bits, save_file
 
@@ -148,3 +148,19 @@ def test_bare_files_that_contradict_the_layout(bench, ranks, message):
 def test_bare_files_are_never_guessed_at(bench):
     with pytest.raises(ReshardError, match="--source-layout"):
         bench.convert(bench.bare([{"w": W}] * 2))
+
+
+@pytest.mark.parametrize(
+    "rules",
+    [
+        [{"match": "*.q_prj.weight", "shard": ["tp", None]}, {"match": "*"}],
+        [{"match": "q_proj.weight", "shard": ["tp", None]}, {"match": "*"}],
+        [{"match": "*"}, {"match": "*.q_proj.weight", "shard": ["tp", None]}],
+    ],
+)
+def test_a_cut_that_misses_its_tensor_is_refused(bench, rules):
+    source = bench.source({"h.0.q_proj.weight": W, "h.0.gate.weight": W})
+    with pytest.raises(LayoutError, match=r"'h\.0\.q_proj\.weight' falls to"):
+        bench.convert(source, layout={"mesh": {"tp": 2}, "rules": rules})
+    other_model = [{"match": "*.gate_proj.weight", "shard": ["tp", None]}, {"match": "*"}]
+    bench.convert(source, layout={"mesh": {"tp": 2}, "rules": other_model})

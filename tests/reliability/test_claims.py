@@ -9,6 +9,7 @@ from contextlib import suppress
 import pytest
 
 import ray_reshard
+from ray_reshard.runtime import checksums
 from ray_reshard.runtime.claim import claiming
 from ray_reshard.runtime.target import Target
 from ray_reshard.storage import lease
@@ -130,3 +131,16 @@ def test_a_write_with_a_stale_condition_fails(bucket):
     second = store.put_if(url, b"second", first)
     assert store.put_if(url, b"late", first) is None
     assert (store.peek(url).data, store.peek(url).tag) == (b"second", second)
+
+
+def test_a_run_does_not_commit_over_another_that_no_lock_kept_out(small, out, monkeypatch):
+    def taken_over(*arguments):
+        record = out / ".ray-reshard/run.json"
+        record.write_text(json.dumps(json.loads(record.read_text()) | {"id": "another"}))
+        return encode(*arguments)
+
+    encode = checksums.encode
+    monkeypatch.setattr(checksums, "encode", taken_over)  # The last step before the commit.
+    with pytest.raises(ray_reshard.ReshardError, match="Another run has taken over"):
+        ray_reshard.convert(small, out)
+    assert not (out / "model.safetensors").exists()

@@ -266,3 +266,26 @@ def test_an_adapter_does_not_replace_its_base(small, out):
     base = files_of(out)["model.safetensors"]
     files = converted(ready_for("peft", small), out, to="peft", overwrite=True)
     assert (files["model.safetensors"], "adapter_model.safetensors" in files) == (base, True)
+
+
+@pytest.mark.parametrize(
+    ("stale", "new", "vocabulary", "is_refused"),
+    [
+        ("special_tokens_map.json", ["tokenizer.json"], 64, True),
+        ("tokenizer.json", [], 128, True),
+        ("generation_config.json", [], 128, True),
+        ("hf_quant_config.json", [], 64, True),
+        ("tokenizer.json", [], 64, False),
+    ],
+)
+def test_the_files_of_another_model_do_not_stay_beside_the_new_one(
+    small, out, stale, new, vocabulary, is_refused
+):
+    save_llama(out, vocabulary=vocabulary)
+    own = put(out, stale)
+    for name in new:
+        (small / name).write_text("{}")
+    if is_refused:
+        assert_refused(small, out, f"'{stale}', which is no part", overwrite=True)
+    else:
+        assert own.items() <= converted(small, out, overwrite=True).items()

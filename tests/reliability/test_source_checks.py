@@ -1,13 +1,16 @@
 """A source is held against its own receipt, and its replicas against the given layout."""
 
+import argparse
 import shutil
 
 import ml_dtypes
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import ray_reshard
 from ray_reshard import ReshardError
+from tests.support import torch_files
 from tests.support.jobs import save_trained_llama, statuses, write_job
 from tests.support.outcomes import layout_file, merged, refusal
 from tests.support.places import in_format
@@ -148,3 +151,30 @@ def test_every_copy_of_a_small_replica_is_compared_whole(tmp_path):
     layout = layout_file(tmp_path, {"dp": 3, "tp": 2}, {"match": "w", "shard": ["tp", None]})
     source = bare_ranks(tmp_path / "ranks", *ranks)
     assert "makes tensor 'w'" in refusal(source, tmp_path, source_layout=layout)
+
+
+def test_ranks_of_different_steps_are_refused(tmp_path):
+    (source := tmp_path / "ranks").mkdir()
+    for rank in range(2):
+        state = {"w": torch_files.tensor(random_bits((2, 3), seed=rank)), "step": 100 + rank}
+        torch_files.save(source / f"shard_{rank}.pt", state)
+    layout = layout_file(tmp_path, {"tp": 2}, {"match": "w", "shard": ["tp", None]})
+    assert "different values" in refusal(source, tmp_path, source_layout=layout)
+    assert merged(source, tmp_path, source_layout=layout, exclude=["step"])["w"].shape == (4, 3)
+
+
+def test_the_notes_of_a_header_are_named_or_refused(tmp_path, caplog):
+    file, tensors = tmp_path / "model.safetensors", {"w": np.ones(2, np.float32)}
+    safetensors.numpy.save_file(tensors, file, {"format": "pt", "author": "me"})
+    assert_same_bits(merged(file, tmp_path), tensors)
+    assert "'__metadata__'" in caplog.text
+    safetensors.numpy.save_file(tensors, file, {"tensor_names": '["w"]'})
+    assert "torchao" in refusal(file, tmp_path)
+
+
+def test_a_pickled_model_is_not_dropped_from_its_checkpoint(tmp_path):
+    model = argparse.Namespace(_parameters={})
+    torch_files.save(
+        tmp_path / "all.pt", {"model": model, "lr": torch_files.tensor(np.ones(1, "f4"))}
+    )
+    assert "state_dict()" in refusal(tmp_path / "all.pt", tmp_path)

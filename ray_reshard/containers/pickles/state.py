@@ -13,6 +13,7 @@ from ray_reshard.core.errors import UnsupportedError
 
 Path = tuple[str | int, ...]
 
+_MODEL_KEYS = ("model", "module", "net", "network")
 _SCALARS = (type(None), bool, int, float)
 # Shared parts count once for each use. State that grows more than this by it is a bomb.
 _MAX_GROWTH, _FREE_WEIGHT = 16, 100_000
@@ -55,6 +56,11 @@ def flatten(root: Any, url: str, is_tensor: Callable[[Instance], bool]) -> FlatS
             flat.tensors[name] = value
         elif found.foreign is None:
             flat.values[name] = found.plain
+        elif name in _MODEL_KEYS and type(value) is Instance and "_parameters" in value.fields:
+            raise UnsupportedError(
+                f"{name!r} in {url} is a pickled {value.kind}, whose weights only its own code "
+                "can name. Load the file with torch, and save that model's state_dict()."
+            )
         else:
             flat.skipped[name] = f"{found.foreign} is neither a tensor nor a plain value"
             return

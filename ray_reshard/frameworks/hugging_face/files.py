@@ -6,7 +6,7 @@ from ray_reshard.containers.index import index_text, shard_groups
 from ray_reshard.containers.options import WriteOptions
 from ray_reshard.containers.safetensors import file_image, read_header
 from ray_reshard.core.checkpoint import Checkpoint
-from ray_reshard.core.errors import UsageError
+from ray_reshard.core.errors import UnsupportedError, UsageError
 from ray_reshard.core.shard import FileImage
 from ray_reshard.frameworks.framework import Request
 from ray_reshard.sharding.arrangement import Arrangement
@@ -20,7 +20,16 @@ _INDEX = "model.safetensors.index.json"
 
 
 def read_file(file: StoredFile) -> Checkpoint:
-    return Checkpoint("safetensors", file.url, [file], read_header(file, source=0).tensors)
+    header = read_header(file, source=0)
+    checkpoint = Checkpoint("safetensors", file.url, [file], header.tensors)
+    if "tensor_names" in header.metadata:
+        raise UnsupportedError(
+            f"{file.url} is quantised by torchao, whose tensors load only with entries of the "
+            "header that no target holds. Convert the unquantised model, and quantise the result."
+        )
+    if header.metadata.keys() - {"format"}:
+        checkpoint.skipped["__metadata__"] = "the notes in a safetensors header are not copied"
+    return checkpoint
 
 
 def write(arrangement: Arrangement, options: WriteOptions) -> list[FileImage]:

@@ -60,6 +60,8 @@ def require_shards(
         checkpoint.comparisons.extend(
             [_must_differ(doubt, origin) for doubt in by_look[_Look.EQUAL]]
         )
+        for doubt in by_look[_Look.CONSTANT]:
+            _require_fit(doubt, checkpoint, origin)
         if constant := [doubt.name for doubt in by_look[_Look.CONSTANT]]:
             log.warning(
                 "%s looks like one number repeated on every rank. It is joined as %s says, since "
@@ -77,6 +79,22 @@ def require_shards(
         pairs = [(doubt.parts[0], other) for doubt in doubts for other in doubt.parts[1:]]
         first, second = (_bytes(side) for side in zip(*pairs, strict=True))
         checkpoint.comparisons.append(Comparison(first, second, problem, equal=False))
+
+
+def _require_fit(doubt: Doubt, checkpoint: Checkpoint, origin: str) -> None:
+    """A moment has the shape of its weight, and a bias the length of one of its dimensions."""
+    name, shape, stored = doubt.name, doubt.joined.shape, doubt.parts[0].shape
+    if weight := checkpoint.tensors.get(name.partition(".")[2]):
+        is_whole = weight.shape == stored
+    elif name.endswith(".bias") and (weight := checkpoint.tensors.get(f"{name[:-4]}weight")):
+        is_whole = len(shape) == 1 and shape[0] not in weight.shape and stored[0] in weight.shape
+    else:
+        return
+    if is_whole:
+        raise DamagedCheckpointError(
+            f"{origin} says that {name!r} is cut, but each rank holds all that its weight calls "
+            f"for, so integrated_save seems to have gathered it. To read it, {_IF_SHARDS}."
+        )
 
 
 def _must_differ(doubt: Doubt, origin: str) -> Comparison:

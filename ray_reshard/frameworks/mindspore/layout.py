@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from ray_reshard.core import limits
 from ray_reshard.core.arrays import Shape
@@ -14,11 +14,27 @@ from ray_reshard.core.placement import CutError, Placement
 from ray_reshard.frameworks.mindspore import strategy
 from ray_reshard.frameworks.mindspore.cuts import STAGE, Cut, placement_of, require_even
 from ray_reshard.frameworks.mindspore.strategy import Parameter, Stages
-from ray_reshard.frameworks.stages import other_ranks
+from ray_reshard.frameworks.stages import other_ranks, require_listed
 from ray_reshard.sharding.arrangement import Arrangement
 from ray_reshard.storage.store import StoredFile
 
 log = logging.getLogger(__name__)
+
+_COUNTERS = ("global_step", "learning_rate", "step", "beta1_power", "beta2_power")
+
+
+def unsaved_training_state(absent: list[str], held: Collection[str]) -> set[str]:
+    """Return the counters, and each kind of state, such as `adam_m.`, that no weight has here.
+
+    A file that ends between two records lacks only some tensors of a kind.
+    """
+    split = {name: name.partition(".") for name in (*absent, *held)}
+    saved = {split[name][0] for name in held}
+    return {
+        name
+        for name in absent
+        if name in _COUNTERS or (split[name][0] not in saved and split[name][2] in split)
+    }
 
 
 class StrategyLayout:
@@ -70,8 +86,8 @@ class StrategyLayout:
             )
         if large := [name for name in unlisted if tensors[name].size > 1]:
             log.warning("%s lacks %s, so every rank gets it whole.", self.origin, some_names(large))
-        if unused := [name for name in self.parameters if name not in tensors]:
-            log.warning("%s lists %s, which the source lacks.", self.origin, some_names(unused))
+        lacking = [name for name in self.parameters if name not in tensors]
+        require_listed(checkpoint, lacking, unsaved_training_state(lacking, tensors), self.origin)
         placements = {
             name: self._placement(name, tensor.shape, checkpoint.url)
             for name, tensor in tensors.items()

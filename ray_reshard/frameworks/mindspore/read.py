@@ -1,9 +1,7 @@
 """Joining the files of ranks by their strategy."""
 
-import logging
 import operator
 from collections import defaultdict
-from collections.abc import Collection
 from dataclasses import replace
 
 from ray_reshard.containers.merge import adopt
@@ -23,7 +21,12 @@ from ray_reshard.frameworks.bare import read_rule_layout
 from ray_reshard.frameworks.mindspore import gathered
 from ray_reshard.frameworks.mindspore.cuts import placement_of
 from ray_reshard.frameworks.mindspore.files import rank_files, rank_folders, strategy_files
-from ray_reshard.frameworks.mindspore.layout import StrategyLayout, agreed_layout, read_layout
+from ray_reshard.frameworks.mindspore.layout import (
+    StrategyLayout,
+    agreed_layout,
+    read_layout,
+    unsaved_training_state,
+)
 from ray_reshard.frameworks.mindspore.records import read_ckpt, unsupported_dtype
 from ray_reshard.frameworks.stages import add_copies, check_named_strategy, note_absent
 from ray_reshard.sharding.grid import mesh_on
@@ -32,15 +35,11 @@ from ray_reshard.sharding.rules import RuleLayout
 from ray_reshard.storage.folder import Folder
 from ray_reshard.storage.store import StoredFile
 
-log = logging.getLogger(__name__)
-
-_COUNTERS = ("global_step", "learning_rate", "step", "beta1_power", "beta2_power")
-
 
 def read(folder: Folder, options: ReadOptions) -> Checkpoint:
     layout = _source_layout(folder, options.source_layout)
     if layout is None:
-        return _read_lone_rank(folder)
+        return _read_lone_rank(folder, options)
     files = rank_files(folder, layout.mesh.size, layout.origin)
     checkpoint = Checkpoint("mindspore", folder.url, mesh=layout.mesh)
     ranks = [adopt(checkpoint, part) for part in folder.store.map(_read_rank, files)]
@@ -67,15 +66,15 @@ def _source_layout(folder: Folder, named: StoredFile | None) -> StrategyLayout |
     return layout
 
 
-def _read_lone_rank(folder: Folder) -> Checkpoint:
-    if list(ranks := rank_folders(folder)) != [0]:
+def _read_lone_rank(folder: Folder, options: ReadOptions) -> Checkpoint:
+    """It can be shown as it is, but it is no model: the other ranks may be missing."""
+    if list(ranks := rank_folders(folder)) != [0] or options.whole_model:
         raise IncompleteCheckpointError(
             f"{folder.url} holds {some_names(sorted(ranks.values()))}, but no strategy file says "
             "how their tensors are cut. Name it with --source-layout. If every rank holds whole "
             "tensors, name one rank's file as the source."
         )
     (file,) = rank_files(folder, 1, folder.url)
-    log.warning("%s has one rank and no strategy, so its tensors are taken as whole.", folder.url)
     return _read_rank(file)
 
 
@@ -87,20 +86,6 @@ def _read_rank(file: StoredFile) -> Checkpoint:
         if note == "Int4":
             raise unsupported_dtype(f"Tensor {name!r} in {file.url}", note)
     return Checkpoint("mindspore", file.url, [file], header.tensors)
-
-
-def _unsaved_training_state(absent: list[str], held: Collection[str]) -> set[str]:
-    """Return the counters, and each kind of state, such as `adam_m.`, that no weight has here.
-
-    A file that ends between two records lacks only some tensors of a kind.
-    """
-    split = {name: name.partition(".") for name in (*absent, *held)}
-    saved = {split[name][0] for name in held}
-    return {
-        name
-        for name in absent
-        if name in _COUNTERS or (split[name][0] not in saved and split[name][2] in split)
-    }
 
 
 class _Joiner:
@@ -123,7 +108,7 @@ class _Joiner:
                 f"{origin} lists {some_names(absent)}, but {self._urls[0]} holds "
                 f"{some_names(ranks[0])}. Name this model's strategy with --source-layout."
             )
-        note_absent(self._checkpoint, absent, _unsaved_training_state(absent, local), origin)
+        note_absent(self._checkpoint, absent, unsaved_training_state(absent, local), origin)
         for name, by_rank in local.items():
             (self._add_listed if name in layout.parameters else self._add_unlisted)(name, by_rank)
         gathered.require_shards(self._checkpoint, self._doubts, origin, self._files[0])

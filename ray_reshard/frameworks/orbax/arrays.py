@@ -27,10 +27,16 @@ class Arrays:
     """The arrays of one tree. With `omits_zeros`, Orbax stored no chunk that is all zeros."""
 
     def __init__(
-        self, checkpoint: Checkpoint, folder: Folder, keys: Mapping[str, Value], omits_zeros: bool
+        self,
+        checkpoint: Checkpoint,
+        folder: Folder,
+        keys: Mapping[str, Value],
+        omits_zeros: bool,
+        *,
+        in_files: bool = False,
     ) -> None:
         self._checkpoint, self._folder, self._keys = checkpoint, folder, keys
-        self._omits_zeros = omits_zeros
+        self._omits_zeros, self._in_files = omits_zeros, in_files
         self._numbers: dict[int, int] = {}
         self.zero_filled: dict[str, None] = {}
 
@@ -71,6 +77,13 @@ class Arrays:
         starts = list(_starts(array.shape, array.stored))
         keys = (array.key(tuple(map(operator.floordiv, s, array.stored))) for s in starts)
         values = [self._keys.get(f"{name}/{key}") for key in keys]
+        if self._in_files and self._omits_zeros and array.fills_with_zeros and None in values:
+            raise IncompleteCheckpointError(
+                f"The chunk at {list(starts[values.index(None)])} of the array {name!r} is missing "
+                f"from {self._folder.url}. This save has no files for chunks of zeros, so it may "
+                "be zeros or lost. Copy the folder again. If it is whole, restore it with a "
+                "current Orbax, and save it again."
+            )
         each = self._folder.store.map if len(inner) > 1 else map
         contents = each(lambda value: _chunks_in(value, len(inner), array.indexed), values)
         for start, chunks in zip(starts, contents, strict=True):

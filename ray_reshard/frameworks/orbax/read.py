@@ -131,7 +131,7 @@ def _open_arrays(checkpoint: Checkpoint, folder: Folder, tree: Tree, names: list
     omits_zeros = not tree.store_array_data_equal_to_fill_value
     is_database = MANIFEST in folder.files if tree.use_ocdbt is None else tree.use_ocdbt
     if not (is_database and names):
-        return Arrays(checkpoint, folder, plain_keys(folder, names), omits_zeros)
+        return Arrays(checkpoint, folder, plain_keys(folder, names), omits_zeros, in_files=True)
     database = Database(folder)
     arrays = Arrays(checkpoint, folder, database.keys(), omits_zeros)
     for file in database.files.values():

@@ -44,7 +44,8 @@ def read(folder: Folder, options: ReadOptions) -> Checkpoint:
             checkpoint.paths[key] = entry.path
     for file_name, tensors in stored.items():
         for key in tensors.keys() - entries.keys():
-            checkpoint.skipped[key] = f"{metadata_file.name} does not list it, but {file_name} does"
+            reason = f"{metadata_file.name} does not list it, but {file_name} does"
+            checkpoint.skipped[key] = checkpoint.absent[key] = reason
     return checkpoint
 
 

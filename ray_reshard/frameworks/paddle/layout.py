@@ -1,6 +1,5 @@
 """Files of dist_attrs, as the layout of a source or of a target."""
 
-import logging
 from collections.abc import Iterable, Sequence
 
 import xxhash
@@ -13,11 +12,10 @@ from ray_reshard.core.errors import DamagedCheckpointError, LayoutError, some_na
 from ray_reshard.core.mesh import Mesh
 from ray_reshard.core.placement import Placement
 from ray_reshard.frameworks.paddle.dist_attr import DistAttr
-from ray_reshard.frameworks.stages import other_ranks
+from ray_reshard.frameworks.paddle.state_file import OPTIMIZER_STATE
+from ray_reshard.frameworks.stages import other_ranks, require_listed
 from ray_reshard.sharding.arrangement import Arrangement
 from ray_reshard.storage.store import StoredFile
-
-log = logging.getLogger(__name__)
 
 
 class AttrLayout:
@@ -69,8 +67,10 @@ class AttrLayout:
                 f"{self.origin} has no dist_attr for tensor {some_names(unlisted)}. Add one, put "
                 "the files of the other pipeline stages beside it, or use --exclude."
             )
-        if unused := [name for name in self.attrs if name not in checkpoint.tensors]:
-            log.warning("%s lists %s, which the source lacks.", self.origin, some_names(unused))
+        lacking = [name for name in self.attrs if name not in checkpoint.tensors]
+        require_listed(
+            checkpoint, lacking, {*filter(OPTIMIZER_STATE.fullmatch, lacking)}, self.origin
+        )
         placements = {}
         for name, tensor in checkpoint.tensors.items():
             try:
