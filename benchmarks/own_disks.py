@@ -16,7 +16,7 @@ NODES = 4
 # The driver stays connected, and converts twice so that the workers have started.
 _TIMED = """
 import sys, time, ray, ray_reshard
-from ray_reshard.api.nodes import reaching
+from ray_reshard.target.folder import reaching
 address, source, target, order, tp, counters = sys.argv[1:]
 def received():
     lines = open(f"/proc/{counters}/net/dev").read().splitlines()

@@ -17,7 +17,8 @@ from benchmarks.models import write_llama
 _START = """
 import functools, os
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-from ray_reshard.runtime import checksums, copying, journal, staging
+from ray_reshard.runtime import checksums, copying
+from ray_reshard.target import commit, staging
 
 def replace(module, name, value):
     getattr(module, name)
@@ -30,7 +31,8 @@ for name in ("pack", "encode"):
 """
 _NO_JOURNAL = """
 replace(staging, "record", lambda *arguments: None)
-replace(journal.Journal, "flush", lambda self: None)
+replace(staging.Journal, "flush", lambda self: None)
+replace(commit, "_require_own_record", lambda *arguments: None)
 """
 _RUN = """
 from ray_reshard.__main__ import main

@@ -4,21 +4,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ray_reshard.api.average import average
-    from ray_reshard.api.clean import clean
-    from ray_reshard.api.convert import convert
+    from ray_reshard.api.convert import average, convert
     from ray_reshard.api.converter import Converter
-    from ray_reshard.api.converting import Report
     from ray_reshard.api.diff import Diff, diff
     from ray_reshard.api.inspect import Inspection, inspect
     from ray_reshard.api.layouts import Layouts, layouts
     from ray_reshard.api.load import load
     from ray_reshard.api.models import Models, models
     from ray_reshard.api.plan import Plan, plan
-    from ray_reshard.api.verify import Verification, verify
+    from ray_reshard.api.verify import Verification, clean, verify
     from ray_reshard.core.errors import ReshardError
     from ray_reshard.jobs.report import RunReport
     from ray_reshard.jobs.run import run
+    from ray_reshard.target.conversion import Report
 
 __version__ = "0.1.0"
 __all__ = [
@@ -52,10 +50,12 @@ _MODULES = {
     "Layouts": "api.layouts",
     "Models": "api.models",
     "Plan": "api.plan",
-    "Report": "api.converting",
+    "Report": "target.conversion",
     "ReshardError": "core.errors",
     "RunReport": "jobs.report",
     "Verification": "api.verify",
+    "average": "api.convert",
+    "clean": "api.verify",
     "run": "jobs.run",
 }
 

@@ -1,15 +1,16 @@
-"""`convert`: writing a target."""
+"""`convert` and `average`: writing a target from one checkpoint, or from the mean of several."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ray_reshard.api.converting import Report, run_conversion
-from ray_reshard.api.nodes import (
-    on_nodes,
-)
+from ray_reshard.core.errors import UsageError
 from ray_reshard.options import Options
+from ray_reshard.running import on_nodes
 from ray_reshard.runtime import progress as progress_styles
+from ray_reshard.runtime.progress import shown, silent
+from ray_reshard.stages.inputs import listed
 from ray_reshard.storage.urls import PathOrUrl, StorageOptions
+from ray_reshard.target.conversion import Report, run_conversion
 
 
 @on_nodes
@@ -65,3 +66,58 @@ def convert(
     options = Options.among(locals())
     style = progress_styles.shown if progress else progress_styles.silent
     return run_conversion(src, dst, options, style, distrust=overwrite)
+
+
+@on_nodes
+def average(
+    sources: Sequence[PathOrUrl],
+    dst: PathOrUrl,
+    *,
+    weights: Sequence[float] | None = None,
+    to: str | None = None,
+    tp: int | None = None,
+    pp: int | None = None,
+    ep: int | None = None,
+    fsdp: int | None = None,
+    layout: PathOrUrl | Mapping[str, Any] | None = None,
+    source_layout: PathOrUrl | None = None,
+    source_release: str | None = None,
+    model: PathOrUrl | None = None,
+    config: PathOrUrl | None = None,
+    fuse: bool | None = None,
+    dtype: str | None = None,
+    dequantize: bool = False,
+    part: str | None = None,
+    into: PathOrUrl | None = None,
+    names: str | None = None,
+    rename: Sequence[str] = (),
+    keep_vocab: bool = False,
+    quantize: PathOrUrl | None = None,
+    adapter: PathOrUrl | None = None,
+    merge_lora: bool = False,
+    include: Sequence[str] = (),
+    exclude: Sequence[str] = (),
+    transforms: PathOrUrl | Sequence[Mapping[str, Any]] = (),
+    max_shard_size: int | str | None = None,
+    carry: Sequence[str] = (),
+    drop_optimizer: bool = False,
+    overwrite: bool = False,
+    check_replicas: bool = False,
+    check_finite: bool = False,
+    ranks_per_node: int | None = None,
+    node_order: Sequence[str] = (),
+    ray: str | None = None,
+    memory: int | str | None = None,
+    retry_for: float | str | None = None,
+    source_storage: StorageOptions | None = None,
+    target_storage: StorageOptions | None = None,
+    progress: bool = False,
+) -> Report:
+    """Write the mean of checkpoints in any formats and layouts to the folder `dst`.
+
+    `weights` are divided by their sum. The other keywords are those of `convert`.
+    """
+    options = Options.among(locals())
+    if len(listed(sources)) < 2:
+        raise UsageError("average takes two sources or more, and then the target.")
+    return run_conversion(sources, dst, options, shown if progress else silent, distrust=overwrite)

@@ -1,6 +1,7 @@
 """Paddle's Converter, for arrays in memory: one rank's tensors under another strategy."""
 
 import logging
+import math
 import os
 import re
 import warnings
@@ -8,15 +9,86 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
-from ray_reshard.api import converter_blocks as blocks
-from ray_reshard.api.converter_copies import Copies
-from ray_reshard.core.arrays import Array
-from ray_reshard.frameworks.paddle.dist_attr import DistAttr
+from ray_reshard.core import remap
+from ray_reshard.core.arrays import Array, Shape
+from ray_reshard.core.box import Box
+from ray_reshard.core.dtypes import BY_NAME
+from ray_reshard.core.shard import Selection, Shard
+from ray_reshard.core.sources import MemorySource, Source
+from ray_reshard.core.tensor import Tensor
+from ray_reshard.frameworks.paddle.dist_attr import (
+    DistAttr,
+    Held,
+    Partitions,
+    box_of,
+    cut_points,
+    locate,
+    merge_block,
+    part_of,
+    position,
+    view,
+)
+from ray_reshard.runtime.arrays import read_arrays
 
 log = logging.getLogger(__name__)
 
 Attr = Mapping[str, Any]
+
+
+class _ArrayCopies:
+    """An element is a last axis of unsigned words here, so that any dtype can be copied."""
+
+    def __init__(self) -> None:
+        self._results: list[Array | None] = []
+        self._wanted: list[tuple[int, np.dtype[Any], Shape]] = []
+        self._shards: list[Shard] = []
+        self._sources: list[Source] = []
+
+    def keep(self, array: Array) -> None:
+        self._results.append(array)
+
+    def request(self, shape: Shape, held: Held, box: Box) -> None:
+        """Ask for a box of a tensor. If it is one of the held arrays, that is the result."""
+        dtype = held[0][1].dtype
+        if dtype.hasobject:
+            raise TypeError(f"Arrays of {dtype} hold Python objects, which cannot be resharded.")
+        same = next((array for own, array in held if own == box), None)
+        if same is not None or box.size * dtype.itemsize == 0:
+            self.keep(np.empty(box.shape, dtype) if same is None else same)
+            return
+        words = dtype.itemsize // math.gcd(dtype.itemsize, 8)
+        blocks = []
+        for own, array in held:
+            start, stop = map(max, own.start, box.start), map(min, own.stop, box.stop)
+            common = Box(tuple(start), tuple(stop))
+            if min(common.shape, default=1) > 0:
+                corners = (tuple(np.subtract(c, own.start)) for c in (common.start, common.stop))
+                blocks.append(((*common.start, 0), self._tensor(view(array, Box(*corners)), words)))
+        tensor = remap.assemble((*shape, words), blocks)
+        wanted = Selection.of_box(Box((*box.start, 0), (*box.stop, words)))
+        self._shards.append(Shard("array", tensor, wanted))
+        self._wanted.append((len(self._results), dtype, box.shape))
+        self._results.append(None)
+
+    def _tensor(self, array: Array, words: int) -> Tensor:
+        if min(array.strides, default=0) < 0:
+            array = array.copy()  # Pieces cannot run backwards.
+        extent = sum((n - 1) * step for n, step in zip(array.shape, array.strides, strict=True))
+        first = as_strided(array, (1,), (array.itemsize,)).view(np.uint8)
+        data = as_strided(first, (extent + array.itemsize,), (1,), writeable=False).data
+        self._sources.append(MemorySource("an array in memory", data))
+        word = BY_NAME[f"uint{8 * array.itemsize // words}"]
+        strides = (*array.strides, word.size)
+        return Tensor.stored(len(self._sources) - 1, 0, (*array.shape, words), word, strides)
+
+    def run(self) -> list[Array]:
+        """Return what was kept and requested, in that order of calls."""
+        copied = read_arrays(self._shards, self._sources) if self._shards else []
+        for (place, dtype, shape), words in zip(self._wanted, copied, strict=True):
+            self._results[place] = words.reshape(-1).view(dtype).reshape(shape)
+        return [array for array in self._results if array is not None]
 
 
 class Converter:
@@ -78,7 +150,7 @@ class Converter:
         return tensors_dict, list(matches), list(matches.values())
 
     def _convert(self, pre_names: dict[str, str]) -> dict[str, Array]:
-        copies = Copies()
+        copies = _ArrayCopies()
         for name, pre_name in pre_names.items():
             try:
                 _request(
@@ -102,7 +174,7 @@ class Converter:
         rank: int | None = None,
     ) -> Array:
         """Return this rank's block under `cur_dist_attr`, without building the whole tensor."""
-        copies = Copies()
+        copies = _ArrayCopies()
         _request(copies, tensor_list, pre_dist_attr, cur_dist_attr, _rank(rank))
         return copies.run()[0]
 
@@ -122,17 +194,17 @@ class Converter:
         attr = DistAttr.parse(dist_attr)
         if not attr.dims_mapping:
             return tensor
-        return blocks.view(tensor, blocks.box_of(attr, tensor.shape, _rank(rank)))
+        return view(tensor, box_of(attr, tensor.shape, _rank(rank)))
 
     @staticmethod
     def merge(
-        partition_tensor_list: blocks.Partitions,
+        partition_tensor_list: Partitions,
         tensor: Array,
         partition_index: list[list[int]],
         complete_shape: Sequence[int],
     ) -> None:
         """Add a block to a list of (array, [[start, stop], ...]), and join the ones that touch."""
-        blocks.merge(partition_tensor_list, tensor, partition_index, complete_shape)
+        merge_block(partition_tensor_list, tensor, partition_index, complete_shape)
 
     @staticmethod
     def split(
@@ -152,7 +224,7 @@ class Converter:
         process_group: list[int],
     ) -> list[list[int]]:
         attr = DistAttr(tuple(process_shape), tuple(process_group), tuple(dims_mapping))
-        return blocks.cut_points(attr, tuple(complete_shape))
+        return cut_points(attr, tuple(complete_shape))
 
     @staticmethod
     def _get_sliced_index(
@@ -163,7 +235,7 @@ class Converter:
         process_group: list[int],
     ) -> int:
         attr = DistAttr(tuple(process_shape), tuple(process_group), tuple(dims_mapping))
-        return int(np.ravel_multi_index(blocks.part_of(attr, rank_id), attr.parts))
+        return int(np.ravel_multi_index(part_of(attr, rank_id), attr.parts))
 
 
 def _require_dict(name: str, given: object) -> None:
@@ -177,15 +249,15 @@ def _rank(given: int | None) -> int:
     return int(os.environ.get("PADDLE_TRAINER_ID") or os.environ.get("RANK") or 0)
 
 
-def _request(copies: Copies, arrays: list[Array], pre: Attr, cur: Attr, rank: int) -> None:
+def _request(copies: _ArrayCopies, arrays: list[Array], pre: Attr, cur: Attr, rank: int) -> None:
     if not (isinstance(arrays, list) and all(isinstance(array, np.ndarray) for array in arrays)):
         raise AssertionError("The arrays of a tensor must be a list of numpy.ndarray.")
     source, target = DistAttr.parse(pre), DistAttr.parse(cur)
     if (source, source.dim_names) == (target, target.dim_names):
-        copies.keep(arrays[blocks.position(target, rank)])
+        copies.keep(arrays[position(target, rank)])
         return
-    shape, held = blocks.locate(arrays, source)
-    copies.request(shape, held, blocks.box_of(target, shape, rank if target.is_cut else None))
+    shape, held = locate(arrays, source)
+    copies.request(shape, held, box_of(target, shape, rank if target.is_cut else None))
 
 
 def _match_stems(cur_names: Iterable[str], pre_names: list[str]) -> dict[str, str]:

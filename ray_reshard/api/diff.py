@@ -3,13 +3,12 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from ray_reshard.api.nodes import on_nodes
-from ray_reshard.api.running import predicting_first, resources_for
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.errors import UsageError
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.options import Options
 from ray_reshard.pipeline import lay_out, open_source
+from ray_reshard.running import on_nodes, predicting_first, resources_for
 from ray_reshard.runtime.compare import Mismatch, Tolerance, check_comparisons, compare
 from ray_reshard.runtime.progress import shown, silent
 from ray_reshard.stages.comparing import comparable

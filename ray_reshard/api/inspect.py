@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from ray_reshard.api.nodes import on_nodes
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.training import NO_STATE, OptimizerState
 from ray_reshard.core.wrappers import is_training_state
 from ray_reshard.options import Options
 from ray_reshard.pipeline import open_source
+from ray_reshard.running import on_nodes
 from ray_reshard.stages.optimizer import in_source
 from ray_reshard.storage.patience import patient
 from ray_reshard.storage.urls import PathOrUrl, StorageOptions

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ray_reshard.api.nodes import on_nodes
 from ray_reshard.core import limits
 from ray_reshard.core.errors import UsageError
 from ray_reshard.model.bind import Weights
@@ -14,6 +13,7 @@ from ray_reshard.options import Options
 from ray_reshard.pipeline import open_source
 from ray_reshard.report.choices import Choice, Chooser, Refusal
 from ray_reshard.report.normalisations import Normalisation, normalisations
+from ray_reshard.running import on_nodes
 from ray_reshard.sharding.rules import RuleLayout
 from ray_reshard.stages.editing import edited, selected
 from ray_reshard.stages.exporting import model_layouts, sharded

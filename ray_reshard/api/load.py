@@ -5,11 +5,10 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from ray_reshard.api.nodes import on_nodes
-from ray_reshard.api.running import predicting_first, resources_for, urls_read
 from ray_reshard.core.errors import UsageError
 from ray_reshard.options import Options
 from ray_reshard.pipeline import lay_out
+from ray_reshard.running import on_nodes, predicting_first, resources_for, urls_read
 from ray_reshard.runtime.arrays import read_arrays
 from ray_reshard.runtime.compare import check_comparisons
 from ray_reshard.runtime.progress import silent

@@ -5,10 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from ray_reshard.api.foresight import foresee
-from ray_reshard.api.nodes import dealt_out, is_on_nodes, on_nodes, to_be_replaced
-from ray_reshard.api.overlap import source_among
-from ray_reshard.api.removal import Replacement
 from ray_reshard.core.errors import UsageError
 from ray_reshard.core.sizes import KIB, parse_rate
 from ray_reshard.core.training import NO_STATE, OptimizerState
@@ -20,13 +16,17 @@ from ray_reshard.planner.reads import Traffic
 from ray_reshard.planner.reductions import Level, in_levels
 from ray_reshard.planner.rounds import Rounds
 from ray_reshard.planner.tasks import Planner
+from ray_reshard.running import is_on_nodes, on_nodes
 from ray_reshard.runtime.copying import part_copies
 from ray_reshard.runtime.executor import local_cores
 from ray_reshard.runtime.locality import divided
-from ray_reshard.runtime.target import Target
 from ray_reshard.stages.inputs import Sources
 from ray_reshard.storage.patience import patient
 from ray_reshard.storage.urls import PathOrUrl, StorageOptions, locate
+from ray_reshard.target.earlier_runs import planned_removal
+from ray_reshard.target.folder import Target, dealt_out, without_comparing_nodes
+from ray_reshard.target.old_files import Replacement
+from ray_reshard.target.overlap import source_among
 
 if TYPE_CHECKING:
     from ray_reshard.report.explain import Explanation
@@ -122,7 +122,11 @@ def plan(
     conversion = lay_out(src, options, apart=is_on_nodes(dst))
     checkpoint = conversion.arrangement.checkpoint
     planner = Planner(conversion.images, checkpoint.sources, checkpoint.predictions)
-    target = None if dst is None else to_be_replaced(Target(*locate(dst, options.target_storage)))
+    target = (
+        None
+        if dst is None
+        else without_comparing_nodes(Target(*locate(dst, options.target_storage)))
+    )
     staged = []
     if target:
         sizes = dict(zip(planner.segments.names, planner.segments.file_sizes.tolist(), strict=True))
@@ -130,7 +134,7 @@ def plan(
         dealt, nodes_given = dealt_out(target, sizes, conversion.writer, ranks, options)
         staged = [dealt.store.resume(dealt.url_of(path), "") for path in sizes if nodes_given]
     store = target.store if target else None
-    old = foresee(target, conversion, planner, options) if target else Replacement([], [])
+    old = planned_removal(target, conversion, planner, options) if target else Replacement([], [])
     cores = 1 if on_ray else local_cores()
     pace = choose_pace(
         planner,

@@ -1,17 +1,17 @@
-"""`verify`: reading a target again, against the checksums made when it was written."""
+"""`verify` and `clean`: checking a finished target, and removing an unfinished one."""
 
 from dataclasses import dataclass
 
-from ray_reshard.api.nodes import on_nodes
-from ray_reshard.api.running import resources_for
 from ray_reshard.core.errors import ReshardError
 from ray_reshard.options import Options
+from ray_reshard.running import on_nodes, resources_for
 from ray_reshard.runtime import progress as progress_styles
-from ray_reshard.runtime.target import Target
-from ray_reshard.runtime.verify import Damage, find_damage
 from ray_reshard.storage.patience import patient
-from ray_reshard.storage.state import RECEIPT, State, unfinished
+from ray_reshard.storage.state import FOLDER, RECEIPT, State, unfinished
 from ray_reshard.storage.urls import PathOrUrl, StorageOptions, locate
+from ray_reshard.target import staging
+from ray_reshard.target.folder import Target, claiming, without_comparing_nodes
+from ray_reshard.target.verify import Damage, find_damage
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -57,3 +57,31 @@ def verify(
     return Verification(
         target=target.url, intact=not damage, files=len(sizes), bytes=sum(sizes), damage=damage
     )
+
+
+@patient
+@on_nodes
+def clean(
+    dst: PathOrUrl,
+    *,
+    ray: str | None = None,
+    retry_for: float | str | None = None,
+    target_storage: StorageOptions | None = None,
+) -> bool:
+    """Remove the unfinished run in a target, and abort its uploads. Return whether there was one.
+
+    A whole checkpoint, other files and other people's uploads stay. A run that is alive is refused.
+    """
+    target = without_comparing_nodes(Target(*locate(dst, target_storage)))
+    store, url = target.store, target.url
+    if not State.read(store, url).names:
+        store.prune([target.url_of(f"{FOLDER}/")], url)
+        return False
+    with claiming(target):
+        run = State.read(store, url).run
+        if run is None:
+            staging.sweep(target)
+        else:
+            staging.discard(target, run)
+    store.prune([target.url_of(FOLDER)], url.rpartition("/")[0])
+    return run is not None

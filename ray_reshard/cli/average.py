@@ -44,7 +44,7 @@ def command(as_json: bool, only_plan: bool, **arguments: Any) -> None:
         show_plan(plan(arguments.pop("sources"), **arguments), as_json=as_json)
         return
     with importing():
-        from ray_reshard.api.average import average
+        from ray_reshard.api.convert import average
 
     with resumable():
         report = average(**arguments, progress=True)

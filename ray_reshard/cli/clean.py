@@ -17,7 +17,7 @@ def command(dst: str, ray: str | None, retry_for: str | None, as_json: bool) -> 
     A whole checkpoint, other files and other people's uploads stay.
     """
     with importing():
-        from ray_reshard.api.clean import clean
+        from ray_reshard.api.verify import clean
 
     removed = clean(dst, ray=ray, retry_for=retry_for)
     if as_json:

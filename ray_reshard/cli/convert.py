@@ -12,7 +12,7 @@ from ray_reshard.core.errors import some_names
 from ray_reshard.core.sizes import counted, format_size
 
 if TYPE_CHECKING:
-    from ray_reshard.api.converting import Report
+    from ray_reshard.target.conversion import Report
 
 _WORST = 5
 _EXAMPLES = """\b

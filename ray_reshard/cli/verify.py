@@ -10,7 +10,7 @@ from ray_reshard.cli.output import echo, echo_json
 from ray_reshard.core.sizes import counted, format_size
 
 if TYPE_CHECKING:
-    from ray_reshard.runtime.verify import Damage
+    from ray_reshard.target.verify import Damage
 
 _MOST_LINES = 50
 

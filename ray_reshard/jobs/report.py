@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Literal
 
-from ray_reshard.api.converting import Report
+from ray_reshard.target.conversion import Report
 
 Status = Literal["converted", "skipped", "unfinished", "busy", "failed"]
 

@@ -9,9 +9,6 @@ from functools import partial
 
 import xxhash
 
-from ray_reshard.api.converting import Report, run_conversion
-from ray_reshard.api.nodes import is_on_nodes, reaching
-from ray_reshard.api.target import LaterStepError
 from ray_reshard.core.errors import IncompleteCheckpointError, ReshardError
 from ray_reshard.jobs.cluster import Cluster
 from ray_reshard.jobs.job import Job, Target, read_job
@@ -20,12 +17,15 @@ from ray_reshard.jobs.report import Outcome, RunReport, Status, summarize
 from ray_reshard.jobs.secrets import Secrets, public_url
 from ray_reshard.jobs.spec import Every
 from ray_reshard.jobs.steps import STEP, Step, find_steps, listing_of
+from ray_reshard.running import is_on_nodes, reaching
 from ray_reshard.runtime.progress import Advance
-from ray_reshard.runtime.receipt import finished_receipt
 from ray_reshard.storage import patience
 from ray_reshard.storage.holder import ClaimedError
 from ray_reshard.storage.state import JobRecord
 from ray_reshard.storage.urls import PathOrUrl, locate
+from ray_reshard.target.conversion import Report, run_conversion
+from ray_reshard.target.earlier_runs import LaterStepError
+from ray_reshard.target.folder import finished_receipt
 
 _PROGRESS_SECONDS = 10.0
 _LEVELS: dict[Status, int] = {"failed": logging.ERROR, "unfinished": logging.WARNING}

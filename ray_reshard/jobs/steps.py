@@ -7,12 +7,11 @@ from dataclasses import dataclass
 
 import xxhash
 
-from ray_reshard.api.nodes import to_be_replaced
 from ray_reshard.discovery.file_kinds import DESCRIPTION, is_weights
-from ray_reshard.frameworks.old_files import is_loaded
-from ray_reshard.runtime.target import Target
 from ray_reshard.storage.folder import Folder
 from ray_reshard.storage.urls import StorageOptions, locate
+from ray_reshard.target.folder import Target, without_comparing_nodes
+from ray_reshard.target.old_files import is_loaded
 
 STEP = "{step}"
 _DEPTH = 5
@@ -51,7 +50,7 @@ def find_steps(pattern: str, storage: StorageOptions | None) -> list[Step]:
 def listing_of(location: str, storage: StorageOptions | None, targets: Iterable[str]) -> bytes:
     """Return a hash for each file that a loader may read there, without opening any."""
     store, url = locate(location, storage)
-    store = to_be_replaced(Target(store, url)).store
+    store = without_comparing_nodes(Target(store, url)).store
     folder, named = Folder.open(store, url), None
     if not folder.names and (named := store.stat(url)):
         folder, _ = folder.above(url)

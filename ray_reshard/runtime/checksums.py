@@ -1,21 +1,29 @@
 """The table of checksums: a row for each stretch of a tensor or a header inside a part."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from ray_reshard.core.arrays import Ints, ints
 from ray_reshard.core.errors import DamagedCheckpointError
+from ray_reshard.core.sizes import KIB, MIB
 from ray_reshard.planner.segments import Segments, file_of, offset_of
 from ray_reshard.runtime import parquet
+from ray_reshard.runtime.locality import nodes_of
 from ray_reshard.runtime.parquet import Names
+from ray_reshard.runtime.resources import Resources
 from ray_reshard.storage.state import Entry
 from ray_reshard.storage.store import StoredFile
 
 _MOST_BYTES = 2 << 30
+
+_JOB_BYTES = 32 * MIB
+_REMOTE_JOBS = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,3 +120,70 @@ def damaged(url: str) -> DamagedCheckpointError:
         f"{url} is missing or damaged, so the checkpoint cannot be verified. "
         "Copy it again, or compare the checkpoint with its source by 'ray-reshard diff'."
     )
+
+
+@dataclass(frozen=True, slots=True)
+class _VerifyJob:
+    """Checks some rows of a file. Those that follow each other are read together."""
+
+    file: StoredFile
+    rows: Ints
+    offsets: Ints
+    lengths: Ints
+    expected: NDArray[np.uint64]
+    memory: int
+
+    @property
+    def node(self) -> str | None:
+        return next(iter(nodes_of(self.file)), None)
+
+    def __call__(self) -> tuple[int, list[int]]:
+        """Return the bytes read, and the rows whose checksum differs."""
+        found = np.fromiter(self._checksums(), np.uint64)
+        return int(self.lengths.sum()), self.rows[found != self.expected].tolist()
+
+    def _checksums(self) -> Iterator[int]:
+        starts, stops = self.offsets, self.offsets + self.lengths
+        run_ends = stops[np.append(stops[:-1] != starts[1:], True)]
+        ends = run_ends[np.searchsorted(run_ends, stops)]
+        buffer = np.empty(self.memory, dtype=np.uint8).data
+        block = buffer[:0]
+        with closing(self.file.open()) as reader:
+            for start, stop, end in np.column_stack([starts, stops, ends]).tolist():
+                digest = xxhash.xxh3_64()
+                while start < stop:
+                    if not len(block):
+                        block = buffer[: end - start]
+                        reader.read_into(start, block)
+                    count = min(len(block), stop - start)
+                    digest.update(block[:count])
+                    block, start = block[count:], start + count
+                yield digest.intdigest()
+
+
+def differing_rows(
+    table: Checksums, files: Sequence[tuple[StoredFile, Ints]], resources: Resources
+) -> list[int]:
+    """Read each file at the given rows, in ascending order, and return those that differ."""
+    remote, cores = any(file.remote for file, _ in files), resources.executor.cores
+    concurrency = _REMOTE_JOBS if remote and cores > 1 else cores
+    memory = min(8 * MIB if remote else MIB, max(4 * KIB, resources.memory // (2 * concurrency)))
+    jobs = (job for file, rows in files for job in _jobs(file, table, rows, memory))
+    differing = []
+    total = sum(int(table.length[rows].sum()) for _, rows in files)
+    with resources.progress("Verifying", total) as advance:
+        for nbytes, rows in resources.executor.run(jobs, concurrency):
+            advance(nbytes)
+            differing += rows
+    return sorted(differing)
+
+
+def _jobs(file: StoredFile, table: Checksums, rows: Ints, memory: int) -> Iterator[_VerifyJob]:
+    """A job reads many runs of a local file, and one of a remote file."""
+    start, length = table.offset[rows], table.length[rows]
+    apart = np.diff((length.cumsum() - length) // (memory if file.remote else _JOB_BYTES)) != 0
+    if file.remote:
+        apart |= start[1:] != (start + length)[:-1]
+    for some in np.split(rows, np.flatnonzero(apart) + 1):
+        offsets, lengths = table.offset[some], table.length[some]
+        yield _VerifyJob(file, some, offsets, lengths, table.xxh3[some], memory)

@@ -50,3 +50,16 @@ class _Lines:
             done, total = format_size(self._done), format_size(self._total)
             line = f"{self._activity}: {done} of {total}, {format_size(rate)}/s, {left} left"
             print(line, file=sys.stderr, flush=True)
+
+
+class Timings:
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = {}
+
+    @contextmanager
+    def __call__(self, name: str) -> Iterator[None]:
+        started = time.monotonic()
+        try:
+            yield
+        finally:
+            self.seconds[name] = round(self.seconds.get(name, 0) + time.monotonic() - started, 3)

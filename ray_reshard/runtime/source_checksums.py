@@ -21,9 +21,8 @@ from ray_reshard.core.sizes import KIB, MIB
 from ray_reshard.core.sources import ZEROS, Source
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.runtime import checksums
-from ray_reshard.runtime.checksums import Checksums
+from ray_reshard.runtime.checksums import Checksums, differing_rows
 from ray_reshard.runtime.resources import Resources
-from ray_reshard.runtime.verify import differing_rows
 from ray_reshard.storage.objects import RefusedError
 from ray_reshard.storage.state import CHECKSUMS, FOLDER
 from ray_reshard.storage.store import Store, StoredFile, stored_files

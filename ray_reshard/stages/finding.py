@@ -2,8 +2,11 @@
 
 import logging
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 from ray_reshard.containers.merge import joining
 from ray_reshard.containers.options import ReadOptions
@@ -11,6 +14,8 @@ from ray_reshard.core.checkpoint import CONFIG, Checkpoint, Comparison
 from ray_reshard.core.coverage import prove_complete
 from ray_reshard.core.errors import (
     IncompleteCheckpointError,
+    ReshardError,
+    StorageError,
     UnsupportedError,
     UsageError,
     some_names,
@@ -30,7 +35,10 @@ from ray_reshard.discovery.file_kinds import (
 )
 from ray_reshard.discovery.side_files import naming_the_rest, with_side_files
 from ray_reshard.frameworks.bare import read_bare, read_rule_layout
-from ray_reshard.frameworks.framework import FileReader
+from ray_reshard.frameworks.framework import (
+    FileReader,
+    FolderReader,
+)
 from ray_reshard.frameworks.native import notes
 from ray_reshard.frameworks.registry import (
     LAYOUT_READERS,
@@ -46,6 +54,11 @@ from ray_reshard.sharding.rules import RuleLayout
 from ray_reshard.storage.folder import Folder
 from ray_reshard.storage.state import FOLDER, State, unfinished, unfinished_run
 from ray_reshard.storage.store import Store, StoredFile
+
+if TYPE_CHECKING:
+    from ray_reshard.core.checkpoint import Checkpoint
+    from ray_reshard.storage.store import StoredFile
+
 
 log = logging.getLogger(__name__)
 
@@ -182,12 +195,10 @@ def _read_chosen(
 
 def _without_fragments(folder: Folder, found: list[Found]) -> list[Found]:
     """Stray files that --overwrite has kept are no second checkpoint beside the one it wrote."""
-    from ray_reshard.frameworks.really_read import really_read
-
     receipt = State.read(folder.store, folder.url).receipt
     written = {path.partition("/")[0] for path in receipt.files} if receipt else set()
     ours = [each for each in found if any(name.rstrip("/") in written for name in each.names)]
-    return [each for each in found if not ours or each in ours or really_read(each.reader, folder)]
+    return [each for each in found if not ours or each in ours or read_quietly(each.reader, folder)]
 
 
 def _read_inside(folder: Folder, options: ReadOptions, depth: int) -> Read | None:
@@ -283,3 +294,26 @@ def _as_whole_model(file: StoredFile, folder: Folder, reader: FileReader) -> Che
             raise UnsupportedError(problem)
         checkpoint.comparisons.append(Comparison(tensor, copy, problem))
     return checkpoint
+
+
+def read_quietly(reader: FolderReader, folder: Folder) -> Checkpoint | None:
+    """Return the checkpoint if it loads, with no warning or error of its own."""
+    try:
+        with _without_warnings():
+            return reader.read(folder, ReadOptions())
+    except StorageError:
+        raise
+    except ReshardError:
+        return None
+
+
+@contextmanager
+def _without_warnings() -> Iterator[None]:
+    """Hold back warnings, which would seem to be about the source."""
+    logger = logging.getLogger("ray_reshard")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

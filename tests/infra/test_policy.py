@@ -7,7 +7,7 @@ import uuid
 
 import pytest
 
-from ray_reshard.api.clean import clean
+from ray_reshard.api.verify import clean
 from ray_reshard.core.errors import ReshardError
 from ray_reshard.jobs.run import run
 from tests.support.infra import INFRA, tool

@@ -264,12 +264,12 @@ def test_the_listing_of_a_bucket_tells_without_a_read(tmp_path, s3, proxy):
 
 @pytest.mark.parametrize("path", ["out/{step}", "out"])
 def test_a_large_step_that_was_only_touched_is_read_again_once(tmp_path, monkeypatch, caplog, path):
-    monkeypatch.setattr("ray_reshard.api.earlier_run._WORTH_RENEWING", 1)
+    monkeypatch.setattr("ray_reshard.target.earlier_runs._WORTH_RENEWING", 1)
     caplog.set_level("INFO")
     save_steps(tmp_path, 1)
     run(job := write_job(tmp_path, targets=[{"path": path}]))
     save_steps(tmp_path, 1)
     for _ in range(2):
-        monkeypatch.setattr("ray_reshard.api.earlier_run._CONFIRMED", set())  # A new process.
+        monkeypatch.setattr("ray_reshard.target.earlier_runs._CONFIRMED", set())  # A new process.
         assert statuses(run(job)) == [(1, "skipped")]
     assert caplog.text.count("Reading the source") == 1

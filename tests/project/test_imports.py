@@ -20,12 +20,12 @@ MAY_IMPORT = {
     "discovery": {"core", "storage", "containers"},
     "mapping": {"core", "sharding", "ops", "model"},
     "planner": {"core"},
-    "runtime": {"core", "sharding", "kernels", "planner", "storage"},
+    "runtime": {"core", "kernels", "planner", "storage"},
     "report": {"core", "sharding", "planner", "model"},
 }
 MAY_IMPORT["frameworks"] = MAY_IMPORT.keys() - {"planner", "runtime", "report"}
 MAY_IMPORT["stages"] = {*MAY_IMPORT["frameworks"], "frameworks"}
-for outer in ("pipeline", "api", "jobs", "cli"):
+for outer in ("pipeline", "running", "target", "api", "jobs", "cli"):
     MAY_IMPORT[outer] = {*MAY_IMPORT}
 
 

@@ -10,11 +10,10 @@ import pytest
 
 import ray_reshard
 from ray_reshard.runtime import checksums
-from ray_reshard.runtime.claim import claiming
-from ray_reshard.runtime.target import Target
 from ray_reshard.storage import lease
 from ray_reshard.storage.holder import ClaimedError
 from ray_reshard.storage.urls import locate
+from ray_reshard.target.folder import Target, claiming
 from tests.support.command import run
 from tests.support.drivers import Driver, Trap
 from tests.support.emulators import new_bucket

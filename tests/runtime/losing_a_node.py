@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import psutil
 
-from ray_reshard.api.nodes import reaching
 from ray_reshard.core.errors import ReshardError
+from ray_reshard.running import reaching
 from ray_reshard.storage.urls import locate
 
 address, covered, lone, node, original = sys.argv[1:]

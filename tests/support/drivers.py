@@ -63,13 +63,13 @@ class Trap:
 
 
 def _convert(pipe, environment, trap, src, dst, options):
-    from ray_reshard.runtime import journal
     from ray_reshard.storage import retries
+    from ray_reshard.target import staging
 
     os.environ.clear()
     os.environ.update(environment)
     # These runs are over in a moment, and should still write batches and meet faults.
-    journal.BATCH_SECONDS, retries._FIRST_WAIT = 0.02, 0.005
+    staging.BATCH_SECONDS, retries._FIRST_WAIT = 0.02, 0.005
     logging.getLogger("ray_reshard").setLevel(logging.ERROR)
     if trap:
         trap.set()

@@ -1,11 +1,16 @@
-"""One run on a claimed target: begun or taken up again, journalled, and committed."""
+"""One run on a claimed target: begun or taken up again, journalled, and committed.
+
+A commit that is broken off can be taken up at any point.
+"""
 
 import logging
 import os
 from collections.abc import Callable, Collection, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import partial
 
+import msgspec
 import xxhash
 from msgspec.structs import replace
 
@@ -19,22 +24,31 @@ from ray_reshard.core.errors import (
 )
 from ray_reshard.core.shard import FileImage
 from ray_reshard.planner.tasks import Planner
-from ray_reshard.runtime import checksums, commit, staging
-from ray_reshard.runtime.claim import confirm
-from ray_reshard.runtime.commit import OldFiles
+from ray_reshard.runtime import checksums
 from ray_reshard.runtime.compare import check_comparisons
 from ray_reshard.runtime.copying import Copying, Nowhere, Totals
-from ray_reshard.runtime.journal import Journal, read_entries
+from ray_reshard.runtime.progress import Timings
 from ray_reshard.runtime.resources import Resources
 from ray_reshard.runtime.source_checksums import check_receipts
-from ray_reshard.runtime.source_stamp import gives_entries, stamp_of
-from ray_reshard.runtime.stages import Stages
-from ray_reshard.runtime.target import Target
 from ray_reshard.sharding.replicas import replica_comparisons
 from ray_reshard.storage.holder import Claim
 from ray_reshard.storage.local import LocalStore
 from ray_reshard.storage.patience import hurry_if_interrupted
-from ray_reshard.storage.state import VERSION, Entry, JobRecord, Receipt, Run
+from ray_reshard.storage.state import (
+    CHECKSUMS,
+    RECEIPT,
+    RUN,
+    VERSION,
+    Entry,
+    JobRecord,
+    Receipt,
+    Run,
+    unfinished_run,
+)
+from ray_reshard.target import staging
+from ray_reshard.target.folder import Target, confirm, taken_over
+from ray_reshard.target.staging import Journal, read_entries
+from ray_reshard.target.verify import gives_entries, stamp_of
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +56,7 @@ FINITE, REPLICAS = "finite", "replicas"
 
 
 @dataclass(frozen=True, slots=True)
-class Work:
+class PlannedRun:
     """`run` is the record with which it would start from nothing."""
 
     checkpoint: Checkpoint
@@ -57,7 +71,7 @@ class Work:
         checks: list[str],
         job_options: str = "",
         job: JobRecord | None = None,
-    ) -> "Work":
+    ) -> "PlannedRun":
         planner = Planner(images, checkpoint.sources, checkpoint.predictions)
         segments, sources = planner.segments, checkpoint.sources
         files = dict(zip(segments.names, segments.file_sizes.tolist(), strict=True))
@@ -75,7 +89,7 @@ class Work:
             receipt=receipt,
             markers=max(1, sum(image.marker for image in images)),
         )
-        return Work(checkpoint, planner, run)
+        return PlannedRun(checkpoint, planner, run)
 
     @property
     def plan(self) -> str:
@@ -90,14 +104,25 @@ class Resumable:
     files: list[int]
 
 
+@dataclass(frozen=True, slots=True)
+class OldFiles:
+    """The checkpoint that is replaced. Without its markers, the rest does not load."""
+
+    markers: Sequence[str] = ()
+    others: Sequence[str] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.markers or self.others)
+
+
 class Transfer:
     def __init__(
         self,
-        work: Work,
+        work: PlannedRun,
         target: Target,
         claim: Claim,
         resources: Resources,
-        stages: Stages,
+        stages: Timings,
         roots: Sequence[str],
     ) -> None:
         self._work, self._target, self._claim = work, target, claim
@@ -120,10 +145,10 @@ class Transfer:
             run = self._write(run, is_recorded=earlier is not None)
         with self._stages("commit"):
             table = checksums.encode(self._work.planner.segments, self._entries)
-            run = commit.clear(target, run, old(), self._claim)
+            run = clear(target, run, old(), self._claim)
             files = range(len(run.receipt.files)) if earlier is None else earlier.files
-            commit.place(target, run, files, self._entries, table)
-            commit.close(target, run, self._batches)
+            place(target, run, files, self._entries, table)
+            close(target, run, self._batches)
         return self._copying.totals
 
     def _compare(self, earlier: Resumable | None) -> None:
@@ -205,7 +230,7 @@ class Transfer:
             )
 
 
-def check_only(work: Work, checks: Collection[str], resources: Resources) -> None:
+def check_only(work: PlannedRun, checks: Collection[str], resources: Resources) -> None:
     """Make checks that the run which wrote the bytes was not asked for."""
     checkpoint = work.checkpoint
     if REPLICAS in checks:
@@ -214,3 +239,65 @@ def check_only(work: Work, checks: Collection[str], resources: Resources) -> Non
         nowhere = [Nowhere()] * len(work.run.receipt.files)
         copying = Copying(work.planner, LocalStore(), resources)
         list(copying.run(nowhere, (), checkpoint.url, check_finite=True))
+
+
+def clear(target: Target, run: Run, old: OldFiles, claim: Claim) -> Run:
+    """Remove the old checkpoint. From then on, every file under a new name is new."""
+    confirm(claim, target)
+    _require_own_record(target, run)
+    if old and run.stage != "placing":
+        paths = [*old.markers, *old.others]
+        staging.record(target, replace(run, stage="clearing", old=paths))
+        target.delete(old.markers)
+        target.store.settle(map(target.url_of, old.markers), target.url)
+        target.delete([RECEIPT, CHECKSUMS, *old.others])
+        target.store.settle(map(target.url_of, paths), target.url)
+        confirm(claim, target)
+    run = replace(run, stage="placing", old=[])
+    staging.record(target, run)
+    return run
+
+
+def _require_own_record(target: Target, run: Run) -> None:
+    """Stop if a second run has taken over, which on storage without locks only the record shows."""
+    if (recorded := unfinished_run(target.store, target.url)) is None or recorded.id != run.id:
+        raise taken_over(target)
+
+
+def place(
+    target: Target, run: Run, numbers: Sequence[int], entries: Sequence[Entry], checksums: bytes
+) -> None:
+    """Give the files of these numbers their names: the markers last, and after the receipt."""
+    store, paths = target.store, list(run.receipt.files)
+    uploads = staging.uploads_of(target, run)
+    tags: list[dict[int, str]] = [{} for _ in paths]
+    for entry in entries:
+        for file, part, tag in entry.parts:
+            tags[file][part] = tag
+
+    def complete(number: int) -> None:
+        try:
+            uploads[number].complete([tag for _, tag in sorted(tags[number].items())])
+        except StorageError:
+            # A completion whose answer was lost makes its own retry fail.
+            if target.missing({paths[number]: run.receipt.files[paths[number]]}):
+                raise
+
+    first_marker = len(paths) - run.markers
+    steps: list[Callable[[], None]] = [
+        partial(store.put, target.url_of(CHECKSUMS), checksums),
+        partial(store.put, target.url_of(RECEIPT), msgspec.json.encode(run.receipt) + b"\n"),
+        *(partial(complete, number) for number in numbers if number < first_marker),
+    ]
+    store.together(*steps)
+    store.settle(map(target.url_of, paths[:first_marker]), target.url)
+    for number in numbers:
+        if number >= first_marker:
+            complete(number)
+    store.settle(map(target.url_of, paths[first_marker:]), target.url)
+
+
+def close(target: Target, run: Run, batches: Sequence[str]) -> None:
+    target.delete([RUN, *batches])
+    if not target.s3:
+        target.store.delete_folder(target.url_of(staging.folder_of(run)))

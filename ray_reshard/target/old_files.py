@@ -1,9 +1,12 @@
 """Which files of a target --overwrite removes: those of one checkpoint, and no others."""
 
+import logging
+import os
 import re
 from collections.abc import Collection
 from contextlib import suppress
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple, cast
 
 from ray_reshard.core.checkpoint import CONFIG, Checkpoint
 from ray_reshard.core.documents import parse_json
@@ -13,16 +16,20 @@ from ray_reshard.core.errors import (
     UnsupportedError,
     some_names,
 )
+from ray_reshard.core.sources import Reader
 from ray_reshard.core.tokenizer import is_tokenizer_file
 from ray_reshard.discovery.file_kinds import DESCRIPTION, INDEX, TRACKER, is_weights
 from ray_reshard.discovery.side_files import LOADED_FILES
 from ray_reshard.discovery.steps import foreign_steps, is_a_step, trackers_in
-from ray_reshard.frameworks.framework import Writer
+from ray_reshard.frameworks.framework import FolderReader, Writer
 from ray_reshard.frameworks.native import notes
-from ray_reshard.frameworks.really_read import really_read
+from ray_reshard.frameworks.orbax.own_files import own_files
 from ray_reshard.frameworks.registry import WRITERS, checkpoints_in, file_reader, several
+from ray_reshard.stages.finding import read_quietly
 from ray_reshard.storage.folder import Folder
 from ray_reshard.storage.state import Receipt
+from ray_reshard.storage.store import Listing, Store, StoredFile
+from ray_reshard.target.overlap import source_among
 
 # Lightning's lightning_logs/version_0/checkpoints/step=9.ckpt/checkpoint/ is the deepest.
 _DEPTH = 5
@@ -33,6 +40,17 @@ _MODEL_MARKERS = "|".join([INDEX, *(w.markers for w in WRITERS.values() if not w
 _OVERRIDES = re.compile(
     r"(adapter|quantize|quantization|(hf_)?quant)_config\.json|consolidated.*\.safetensors"
 )
+
+
+_OF_A_FORMAT = re.compile(
+    "|".join(
+        [DESCRIPTION, r"metadata\.json", *(f"{w.markers}|{w.files}" for w in WRITERS.values())]
+    )
+)
+
+log = logging.getLogger(__name__)
+
+_MOST_NAMED = 20
 
 
 def is_loaded(path: str) -> bool:
@@ -107,7 +125,7 @@ def _one_checkpoint(folder: Folder, writer: Writer) -> list[str]:
             f"{several(folder, found)} --overwrite replaces only one. Remove or move away the "
             "other, or choose another target."
         )
-    read = really_read(found[0].reader, folder) if found else []
+    read = _files_of_checkpoint(found[0].reader, folder) if found else []
     # Loose weights, such as an adapter or embeddings, are loaded only by one who names them.
     is_taken = re.compile(f"{_MODEL_MARKERS}|{writer.files}").fullmatch
     is_loose = found and found[0].reader.last_resort and not any(map(is_taken, read))
@@ -134,7 +152,7 @@ def _other_checkpoints(rest: Folder, staying: list[str], writer: Writer) -> list
     comes_first = taken.fullmatch("model.safetensors") or writer.takes_adapter
     for found in checkpoints_in(rest):
         is_rival = not (found.reader.last_resort or (found.is_whole_model and comes_first))
-        if is_rival and found.is_proven and really_read(found.reader, rest):
+        if is_rival and found.is_proven and _files_of_checkpoint(found.reader, rest):
             rivals += found.names
     return rivals
 
@@ -162,3 +180,115 @@ def _of_another_model(
             if any(old.get(key) != config.get(key) for key in ("model_type", "vocab_size")):
                 return stale
     return list(filter(is_tokenizer_file, stale)) if any(map(is_tokenizer_file, new)) else []
+
+
+def _files_of_checkpoint(reader: FolderReader, folder: Folder) -> list[str]:
+    """Return the paths of a checkpoint's weights and metadata, or none if it does not load.
+
+    A reader also opens a config, and files that only might be its own. Those are left out.
+    """
+    store = _RecordingStore(folder.store)
+    files = {name: store.adopt(file) for name, file in folder.files.items()}
+    checkpoint = read_quietly(reader, replace(folder, store=cast(Store, store), files=files))
+    if checkpoint is None:
+        return []
+    beside = {int(n) for content in checkpoint.side_files.values() for n in content.pieces.source}
+    urls = [source.url for source in checkpoint.sources]
+    weights = {url for number, url in enumerate(urls) if number not in beside}
+    paths = {url: url.removeprefix(f"{folder.url}/") for url in sorted({*urls, *store.opened})}
+    read = [
+        path
+        for url, path in paths.items()
+        if url in weights or (_OF_A_FORMAT.fullmatch(path) and _matters(path, folder, checkpoint))
+    ]
+    return sorted({*read, *own_files(folder)}) if checkpoint.format == "orbax" else read
+
+
+def _matters(path: str, folder: Folder, checkpoint: Checkpoint) -> bool:
+    """Users have a metadata.json or a strategy.json too, without which it reads the same."""
+    if not re.fullmatch(r"(metadata|strategy)\.json", path):
+        return True
+    rest = folder.without([path])
+    others = [read_quietly(found.reader, rest) for found in checkpoints_in(rest)]
+    read = (checkpoint.format, checkpoint.mesh)
+    return not any(other and (other.format, other.mesh) == read for other in others)
+
+
+class _RecordingStore:
+    """A store that notes which files are opened."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.opened: set[str] = set()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._store, name)
+
+    def adopt(self, file: StoredFile) -> StoredFile:
+        return replace(file, store=cast(Store, self))
+
+    def listing(self, url: str) -> Listing:
+        listing = self._store.listing(url)
+        return replace(listing, files={n: self.adopt(file) for n, file in listing.files.items()})
+
+    def stat(self, url: str) -> StoredFile | None:
+        file = self._store.stat(url)
+        return file and self.adopt(file)
+
+    def open(self, file: StoredFile) -> Reader:
+        self.opened.add(file.url)
+        return self._store.open(replace(file, store=self._store))
+
+
+class Replacement(NamedTuple):
+    removed: list[str]
+    kept: list[str]
+    """What stays though it looks like part of a model: weights, a config or a tokenizer."""
+
+
+class NewCheckpoint(NamedTuple):
+    """The checkpoint that a target is to hold: what it is read from, its format and its paths."""
+
+    source: Checkpoint
+    writer: Writer
+    paths: Collection[str]
+
+    def replaces(self, folder: Folder, receipt: Receipt | None) -> Replacement:
+        """Find out now what would lose data, stop the commit, or lead it out of the target."""
+
+        found = Replacement(*replacement(folder, receipt, self.paths, self.writer, self.source))
+        urls = [f"{folder.url}/{path}" for path in found.removed]
+        if urls and (url := source_among(urls, self.source)):
+            raise TargetError(
+                f"The source is read through {url}, which --overwrite would remove. "
+                "Choose another target."
+            )
+        if os.path.isabs(folder.url):
+            _require_room_for_names(folder.url, {*self.paths, *found.removed})
+        return found
+
+
+def announce(url: str, found: Replacement) -> None:
+    if found.removed:
+        names = some_names(found.removed, _MOST_NAMED)
+        log.warning("--overwrite removes from %s, once the new files are whole: %s.", url, names)
+    if found.kept:
+        names = some_names(found.kept, _MOST_NAMED)
+        log.warning("%s keeps %s, which the new checkpoint does not come with.", url, names)
+
+
+def _require_room_for_names(url: str, paths: Collection[str]) -> None:
+    checked = {url}
+    for path in sorted(paths):
+        parent = f"{url}/{path}"
+        in_the_way = os.path.isdir(parent)
+        while not in_the_way and (parent := os.path.dirname(parent)) not in checked:
+            checked.add(parent)
+            in_the_way = os.path.lexists(parent) and not os.path.isdir(parent)
+            if os.path.islink(parent):
+                raise TargetError(
+                    f"{parent} is a link, and no file is written or removed where it leads out of "
+                    "the target or into another of its folders. Remove the link."
+                )
+        if in_the_way:
+            raise TargetError(f"A folder or file is in the way of {url}/{path}. Move it away.")

@@ -1,4 +1,7 @@
-"""The source is never changed, whatever the spelling of the target and whatever links it holds."""
+"""Keeping a conversion from harming its source: by writing over it, or by publishing it.
+
+The source is never changed, whatever the spelling of the target and whatever links it holds.
+"""
 
 import os
 import re
@@ -13,7 +16,8 @@ from ray_reshard.core.errors import TargetError
 from ray_reshard.core.sources import MemorySource
 from ray_reshard.discovery.file_kinds import DESCRIPTION
 from ray_reshard.pipeline import Conversion
-from ray_reshard.storage import places
+from ray_reshard.storage import node_link, places
+from ray_reshard.storage.node_link import ask, path_of
 from ray_reshard.storage.store import Privacy, Store, StoredFile, stored_files
 
 _METADATA = re.compile(rf"{DESCRIPTION}|metadata\.json|.*strateg.*")
@@ -65,3 +69,18 @@ def privacy_of(checkpoint: Checkpoint, roots: Sequence[str]) -> Privacy:
         while url.startswith(inside) and (url := url.rpartition("/")[0]) not in seen:
             seen.add(url)
     return reduce(or_, (store.privacy([*some]) for store, some in urls.items()), Privacy())
+
+
+def refuse_overlap_on_nodes(source_urls: Iterable[str], target_url: str) -> None:
+    """On any node, a link may make the two one place. So may the driver's own disk."""
+    if (link := node_link.current.get()) is None or "://" in path_of(target_url):
+        return
+    paths = (path_of(url) for url in source_urls)
+    for path in {path for path in paths if os.path.isabs(path)}:
+        ends = (ask(link, link.nodes, "real_path", at) for at in (path, path_of(target_url)))
+        for node, source, target in zip(link.nodes, *ends, strict=True):
+            if f"{source}/".startswith(f"{target.rstrip('/')}/"):
+                raise TargetError(
+                    f"On the node {node}, the target {target_url} is or contains the source "
+                    f"{path}, which is never changed. Choose another target."
+                )

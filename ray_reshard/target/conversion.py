@@ -1,4 +1,4 @@
-"""One conversion, from its plan to its report."""
+"""One conversion into a target, from its plan to its report."""
 
 import logging
 import time
@@ -7,32 +7,35 @@ from functools import partial
 
 from msgspec import structs
 
-from ray_reshard.api.earlier_run import EarlierRun, renew_receipt, without_spent_run
-from ray_reshard.api.nodes import (
-    dealt_out,
-    is_on_nodes,
-    refuse_overlap_on_nodes,
-    to_be_replaced,
-)
-from ray_reshard.api.overlap import files_read, privacy_of, refuse_overlap, without_side_files_in
-from ray_reshard.api.running import predicting_first, resources_for, urls_read
-from ray_reshard.api.target import Contents, Way
 from ray_reshard.core.training import NO_STATE, OptimizerState
 from ray_reshard.options import Options
 from ray_reshard.pipeline import Conversion, lay_out
-from ray_reshard.runtime import staging
-from ray_reshard.runtime.claim import claiming
+from ray_reshard.running import is_on_nodes, predicting_first, resources_for, urls_read
 from ray_reshard.runtime.computing import relative_errors
 from ray_reshard.runtime.copying import Totals
-from ray_reshard.runtime.progress import Progress
-from ray_reshard.runtime.stages import Stages
-from ray_reshard.runtime.target import Target
-from ray_reshard.runtime.transfer import FINITE, REPLICAS, Transfer, Work
+from ray_reshard.runtime.progress import Progress, Timings
 from ray_reshard.stages.inputs import Sources
 from ray_reshard.storage import patience, retries
 from ray_reshard.storage.holder import Claim
 from ray_reshard.storage.state import JobRecord
 from ray_reshard.storage.urls import PathOrUrl, locate_target
+from ray_reshard.target import staging
+from ray_reshard.target.commit import FINITE, REPLICAS, PlannedRun, Transfer
+from ray_reshard.target.earlier_runs import (
+    EarlierRun,
+    Preparation,
+    TargetContents,
+    renew_receipt,
+    without_spent_run,
+)
+from ray_reshard.target.folder import Target, claiming, dealt_out, without_comparing_nodes
+from ray_reshard.target.overlap import (
+    files_read,
+    privacy_of,
+    refuse_overlap,
+    refuse_overlap_on_nodes,
+    without_side_files_in,
+)
 
 log = logging.getLogger(__name__)
 
@@ -79,11 +82,11 @@ def run_conversion(
 ) -> Report:
     """With `distrust`, a finished target is verified before it counts as done."""
     with patience.lasting(options.retry_for):
-        converting = _Converting(src, dst, options, progress, distrust, job_options, job)
+        converting = _ConversionRun(src, dst, options, progress, distrust, job_options, job)
         return predicting_first(converting.attempt)
 
 
-class _Converting:
+class _ConversionRun:
     def __init__(
         self,
         src: Sources,
@@ -94,11 +97,11 @@ class _Converting:
         job_options: str,
         job: JobRecord | None,
     ) -> None:
-        self._started, self._retries, self._stages = time.monotonic(), retries.count(), Stages()
+        self._started, self._retries, self._stages = time.monotonic(), retries.count(), Timings()
         self._src, self._options, self._progress = src, options, progress
         self._job_options, self._job = job_options, job
         self._earlier = EarlierRun(options, progress, self._stages, distrust=distrust)
-        self._target = to_be_replaced(Target(*locate_target(dst, options.target_storage)))
+        self._target = without_comparing_nodes(Target(*locate_target(dst, options.target_storage)))
         self._removed: list[str] = []
         self._nodes: dict[str, list[str]] = {}
         self._roots = urls_read(src, options)
@@ -107,7 +110,7 @@ class _Converting:
 
     def attempt(self, predict: bool) -> Report:
         with self._stages("plan"):
-            contents = Contents.of(self._target)
+            contents = TargetContents.of(self._target)
             if not (contents.is_empty or contents.state.names or self._options.overwrite):
                 raise contents.not_empty()
             contents.refuse_earlier_step(self._job)
@@ -126,7 +129,7 @@ class _Converting:
         with claiming(self._target) as claim:
             return self._report(conversion, self._run(work, conversion, claim))
 
-    def _dealt_out(self, conversion: Conversion, work: Work) -> Work:
+    def _dealt_out(self, conversion: Conversion, work: PlannedRun) -> PlannedRun:
         receipt, ranks = work.run.receipt, conversion.arrangement.mesh.size
         self._target, self._nodes = dealt_out(
             self._target, receipt.files, conversion.writer, ranks, self._options
@@ -137,14 +140,14 @@ class _Converting:
         receipt = structs.replace(receipt, copies=dict.fromkeys(sorted(shared), len(self._nodes)))
         return replace(work, run=structs.replace(work.run, receipt=receipt))
 
-    def _plan_for(self, contents: Contents, predict: bool) -> tuple[Conversion, Work]:
+    def _plan_for(self, contents: TargetContents, predict: bool) -> tuple[Conversion, PlannedRun]:
         """An earlier run with another plan may have found the predictions wrong."""
         conversion, work = self._plan(predict)
         if contents.plan in (None, work.plan) or work.checkpoint.predictions is None:
             return conversion, work
         return self._plan(False)
 
-    def _plan(self, predict: bool) -> tuple[Conversion, Work]:
+    def _plan(self, predict: bool) -> tuple[Conversion, PlannedRun]:
         options, url = self._options, self._target.url
         conversion = lay_out(self._src, options, predict=predict, apart=is_on_nodes(url))
         conversion = without_side_files_in(url, conversion)
@@ -152,18 +155,18 @@ class _Converting:
         refuse_overlap(files_read(checkpoint), self._target.url)
         checks = [FINITE] * options.check_finite + [REPLICAS] * options.check_replicas
         name = conversion.writer.name
-        return conversion, Work.of(
+        return conversion, PlannedRun.of(
             checkpoint, conversion.images, name, checks, self._job_options, self._job
         )
 
-    def _run(self, work: Work, conversion: Conversion, claim: Claim) -> Totals | None:
+    def _run(self, work: PlannedRun, conversion: Conversion, claim: Claim) -> Totals | None:
         target, writer = self._target, conversion.writer
-        contents = without_spent_run(Contents.of(target))
+        contents = without_spent_run(TargetContents.of(target))
         contents.refuse_earlier_step(self._job)
         if self._earlier.is_done(contents, work):
             staging.sweep(target)
             return None
-        way = Way(work, writer, overwrite=self._options.overwrite)
+        way = Preparation(work, writer, overwrite=self._options.overwrite)
         earlier = way.make(contents, is_same=self._earlier.is_same(contents, work))
         with resources_for(self._options, self._progress) as resources:
             transfer = Transfer(work, target, claim, resources, self._stages, self._roots)

@@ -1,12 +1,13 @@
-"""Noticing a file on a disk that was replaced by one of the same size and modification time.
+"""Whether a target holds the right bytes: by reading it, or by computing them again.
 
-Its inode or change time then differs. So it does after a chmod or a move to another disk, so a new
-stamp only raises the question, and checksums answer it.
+A file that is replaced by one of the same size and time has another inode or change time. So it
+has after a chmod or a move, so a new stamp only raises the question, and checksums answer it.
 """
 
 import logging
 from collections.abc import Collection, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 
 import numpy as np
 import xxhash
@@ -17,16 +18,68 @@ from ray_reshard.core.sources import Source
 from ray_reshard.planner.segments import address, file_of, offset_of
 from ray_reshard.planner.tasks import Planner
 from ray_reshard.runtime import checksums
-from ray_reshard.runtime.checksums import Checksums
+from ray_reshard.runtime.checksums import Checksums, differing_rows
 from ray_reshard.runtime.copying import Copying, Nowhere
 from ray_reshard.runtime.resources import Resources
-from ray_reshard.runtime.target import Target
-from ray_reshard.runtime.verify import differing_rows
 from ray_reshard.storage.local import LocalStore
-from ray_reshard.storage.state import CHECKSUMS, Entry
+from ray_reshard.storage.state import CHECKSUMS, Entry, Receipt
 from ray_reshard.storage.store import StoredFile
+from ray_reshard.target.folder import Target
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Damage:
+    """`tensor` is None for a file's own structure, or for a file that is missing or cut."""
+
+    file: str
+    tensor: str | None
+    offset: int
+    length: int
+    problem: str
+
+
+def find_damage(target: Target, receipt: Receipt, resources: Resources) -> list[Damage]:
+    files = target.files([CHECKSUMS, *receipt.files], receipt.copies)
+    if CHECKSUMS not in files:
+        raise checksums.damaged(target.url_of(CHECKSUMS))
+    table = checksums.decode(files[CHECKSUMS])
+    rows_of = _rows_by_file(table, receipt, files[CHECKSUMS].url)
+    damage = []
+    for path, size in receipt.files.items():
+        if path not in files or files[path].size != size:
+            found = f"has {files[path].size:,} bytes, not {size:,}" if path in files else None
+            problem = f"the file {found or 'is missing'}{' on a node' * (path in receipt.copies)}"
+            damage.append(Damage(file=path, tensor=None, offset=0, length=size, problem=problem))
+            rows_of.pop(path, None)
+    differing = differing_rows(table, [(files[p], rows) for p, rows in rows_of.items()], resources)
+    return damage + [
+        Damage(
+            file=table.file_names[table.file[row]],
+            tensor=table.tensor_names[table.tensor[row]],
+            offset=int(table.offset[row]),
+            length=int(table.length[row]),
+            problem="the checksum differs",
+        )
+        for row in differing
+    ]
+
+
+def is_intact(target: Target, receipt: Receipt, resources: Resources) -> bool:
+    try:
+        return not find_damage(target, receipt, resources)
+    except DamagedCheckpointError:
+        return False
+
+
+def _rows_by_file(table: Checksums, receipt: Receipt, url: str) -> dict[str, Ints]:
+    """Prove as well that the rows cover every byte, so that none goes unchecked."""
+    rows_of = table.rows_by_file()
+    sizes = {path: int(table.length[rows].sum()) for path, rows in rows_of.items() if len(rows)}
+    if sizes != {path: size for path, size in receipt.files.items() if size}:
+        raise checksums.damaged(url)
+    return {path: rows_of[path] for path in sizes}
 
 
 def stamp_of(sources: Sequence[Source]) -> str:
