@@ -4,7 +4,6 @@ import json
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 from ray_reshard.core.arrays import Ints
@@ -116,10 +115,15 @@ class Checkpoint:
     Each vouches for the pieces behind it, up to the next row. Tasks check what they rely on.
     """
 
-    @cached_property
+    _parameters: Parameters | None = field(default=None, repr=False, compare=False)
+
+    @property
     def parameters(self) -> Parameters:
-        """For the stages after reading."""
-        return Parameters(self.tensors)
+        """For the stages after reading. Copies with the same tensors share it."""
+        known = self._parameters
+        if known is None or known.tensors is not self.tensors or known.count != len(self.tensors):
+            object.__setattr__(self, "_parameters", known := Parameters(self.tensors))
+        return known
 
     def with_training(self, **changes: Any) -> "Checkpoint":
         return replace(self, training=replace(self.training, **changes))

@@ -73,6 +73,9 @@ def part_name(weight: str, leaf: str) -> str:
 
 def follower(name: str, weights: Container[str]) -> Follower | None:
     """Return what a name is to one of `weights`, if anything."""
+    module, dot, last = name.rpartition(".")
+    if last in LEAVES and (weight := f"{module}{dot}weight") in weights:
+        return Follower(weight, last)
     for leaf, ending in zip(LEAVES, _ENDINGS, strict=True) if name.endswith(_ENDINGS) else ():
         for weight in (name.removesuffix(leaf) + "weight", name.removesuffix(f"_{ending}")):
             if weight in weights and (found := Follower(weight, leaf)).name == name:
@@ -99,7 +102,7 @@ class Parameters:
     """The classification of some tensors. What follows no other tensor is a weight."""
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
-        self.tensors = tensors
+        self.tensors, self.count = tensors, len(tensors)
 
     @cached_property
     def states(self) -> dict[str, State]:

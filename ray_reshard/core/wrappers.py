@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 
 LEADING = ("model.", "module.", "state_dict.", "model_state_dict.", "app.")
 PREFIXES = ("", *LEADING, *(outer + inner for outer in LEADING for inner in LEADING))
@@ -25,6 +26,15 @@ def is_training_state(name: str) -> bool:
 
 def may_be_training_state(name: str) -> bool:
     """Modules have such names too, so ask this only of what a model is known not to have."""
+    return _may_begin_state(name.partition(".")[0]) and _is_state_or_module(name)
+
+
+@lru_cache(maxsize=1024)
+def _may_begin_state(first: str) -> bool:
+    return first == "app" or _is_state_or_module(first)
+
+
+def _is_state_or_module(name: str) -> bool:
     return is_training_state(name) or _STATE_OR_MODULE.match(name) is not None
 
 

@@ -25,7 +25,7 @@ from ray_reshard.model.naming import (
 )
 from ray_reshard.model.placing import Places, match_family
 from ray_reshard.model.spec import spec_of_base
-from ray_reshard.model.structure import Model, Slot, numbered_once
+from ray_reshard.model.structure import Model, Slot, numbered_once, one_expert_each
 from ray_reshard.model.table import loaded_names
 
 Kind = Literal["linear", "experts", "embedding", "head", "router", "other"]
@@ -195,7 +195,7 @@ def bind(checkpoint: Checkpoint, given: Family | None = None, *, by_base: bool =
 def similar_families(checkpoint: Checkpoint) -> list[str]:
     """Return the families that have just these tensors, the plainest first."""
     # One expert of each layer is enough to rule most out.
-    names = {numbered_once(name)[0]: name for name in checkpoint.tensors}.values()
+    names = one_expert_each(checkpoint.tensors)
     sample = replace(checkpoint, tensors={name: checkpoint.tensors[name] for name in names})
     found: list[Family] = []
     for family in sorted(map(named_family, family_names()), key=lambda each: len(each.lineage)):

@@ -27,6 +27,7 @@ from ray_reshard.model.structure import (
     Slot,
     in_family_words,
     numbered_once,
+    one_expert_each,
 )
 
 _LAYER = "{layer}"
@@ -43,9 +44,10 @@ def model_of(
 
 def _shapes_by_name(checkpoint: Checkpoint) -> dict[str, Shape]:
     states, once = checkpoint.parameters.states, {}
-    for name, tensor in (checkpoint.left_out.tensors | checkpoint.tensors).items():
+    tensors = checkpoint.left_out.tensors | checkpoint.tensors
+    for name in one_expert_each(tensors):
         if not (state := states.get(name)) or not state.is_count:
-            once[numbered_once(state.owner if state else name)[0]] = tensor.shape
+            once[numbered_once(state.owner if state else name)[0]] = tensors[name].shape
     return {own: shape for name, shape in once.items() for own in unwrapped(name)}
 
 

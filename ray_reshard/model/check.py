@@ -12,9 +12,10 @@ from itertools import islice
 from typing import Any
 
 from ray_reshard.core.checkpoint import Checkpoint
+from ray_reshard.core.dtypes import BY_NAME
 from ray_reshard.core.errors import LayoutError, some_names
 from ray_reshard.core.packed import packed_of
-from ray_reshard.core.parameter import Parameters, is_quantised
+from ray_reshard.core.parameter import Parameters, is_quantised, part_name
 from ray_reshard.core.patterns import NUMBER
 from ray_reshard.core.wrappers import unwrapped
 from ray_reshard.model.findings import (
@@ -32,7 +33,7 @@ from ray_reshard.model.findings import (
 )
 from ray_reshard.model.naming import Match, declared_class, type_of
 from ray_reshard.model.placing import Places, spec_of_family
-from ray_reshard.model.structure import ANYTHING, Model, numbered_once
+from ray_reshard.model.structure import ANYTHING, Model, numbered_once, one_expert_each
 from ray_reshard.model.templates import RULED_OUT, Loop, Template, filled
 from ray_reshard.ops.config import is_described_as_quantised
 from ray_reshard.ops.vocabulary import without_padding
@@ -45,6 +46,7 @@ _LOCAL_NUMBERS = (
     "--source-layout."
 )
 _SIZE_KEY = re.compile(r"^(num|n)_|_(size|dim|heads|layers|experts|rank)$")
+_FP8 = BY_NAME["float8_e4m3fn"]
 _MODELOPT_CONFIG = "hf_quant_config.json"
 _EMBEDDING = "embed_tokens.weight"
 _FURTHER_TOKENS = re.compile(r"nextn|mtp")
@@ -116,7 +118,7 @@ def fitted(
     stored |= {
         model.base * (not is_bare) + n.removeprefix(model.base): s for n, s in strays.items()
     }
-    spec = spec_of_family(model, {numbered_once(n)[0] for n in (*stored, *gone)}, is_bare=is_bare)
+    spec = spec_of_family(model, one_expert_each((*stored, *gone)), is_bare=is_bare)
     tensors = {own: checkpoint.tensors[name] for own, name in stored.items()}
     left_out = {own: checkpoint.left_out.tensors[name] for own, name in gone.items()}
     findings = replace(
@@ -248,9 +250,14 @@ def _require_loadable_quantisation(checkpoint: Checkpoint, parts: Collection[str
             )
     if not is_stated:
         return
-    owners = set(checkpoint.parameters.grids.values())
-    codes = (n for n, t in tensors.items() if t.dtype.name.startswith("float8_e4") and t.ndim > 1)
-    for name in (name for name in codes if name not in owners and name.endswith("weight")):
+    for name, tensor in tensors.items():
+        if tensor.dtype is not _FP8 or not name.endswith("weight") or tensor.ndim < 2:
+            continue
+        if any(
+            part_name(name, leaf) in tensors
+            for leaf in ("weight_scale_inv", "weight_scale", "scale")
+        ):
+            continue
         module = name.removesuffix("weight")
         if not any(other.startswith(module) and "scale" in other for other in tensors):
             raise LayoutError(

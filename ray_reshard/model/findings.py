@@ -2,10 +2,10 @@
 
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import starmap
 
 from ray_reshard.core import limits
@@ -18,7 +18,7 @@ from ray_reshard.model.formulas import Values, is_by_layer
 from ray_reshard.model.naming import Match, recognise, with_file_names
 from ray_reshard.model.spec import Spec
 from ray_reshard.model.table import ModelType
-from ray_reshard.model.templates import Lookup, Loop, Template, filled
+from ray_reshard.model.templates import RULED_OUT, Lookup, Loop, Template, filled
 from ray_reshard.ops.config import is_described_as_quantised
 
 Numbers = tuple[int, ...]
@@ -79,22 +79,32 @@ class Findings:
 
     def _adopt(self, name: str, found: Lookup, quantised: bool) -> bool:
         """Take a scale, or the packed form of a weight, as a part of that weight."""
-        rest, files = found.rest or "", self.spec.files
-        stems = [rest[:at] for at, letter in enumerate(rest) if letter in "_."]
-        owners = (files.get(found.pattern + stem) for stem in (*reversed(stems), "weight"))
-        owner = next(filter(None, owners), None)
+        rest = found.rest or ""
+        owner, is_metadata = self._owner(found.pattern, rest)
         if owner is None or rest in _PLAIN_LEAVES:
             return quantised and rest.endswith(("_scale", "_zero_point")) and bool(found.pattern)
         weight = self.held.get(owner, {}).get(found.numbers)
         if not quantised and not (weight and is_quantised(self.tensors[weight])):
             return False
-        is_values = is_quantised(self.tensors[name]) and not re.search("scale|zero|idx|shape", rest)
+        is_values = is_quantised(self.tensors[name]) and not is_metadata
         if weight is None and is_values:
             self.held[owner][found.numbers] = weight = name
         if weight and not self.tensors[weight].dtype.name.startswith("float8"):
             self.packed.add(weight)
         self.packed.add(name)
         return True
+
+    @cached_property
+    def _owner(self) -> Callable[[str, str], tuple[Template | None, bool]]:
+        """Finds the weight that a leaf of a module belongs to, and whether the leaf is no codes."""
+
+        @cache
+        def find(module: str, leaf: str) -> tuple[Template | None, bool]:
+            stems = [leaf[:at] for at, letter in enumerate(leaf) if letter in "_."]
+            owners = (self.spec.files.get(module + stem) for stem in (*reversed(stems), "weight"))
+            return next(filter(None, owners), None), bool(re.search("scale|zero|idx|shape", leaf))
+
+        return find
 
     def is_passed_over(self, name: str) -> bool:
         """Whether transformers loads a model with this tensor too, or we cannot tell."""
@@ -125,7 +135,9 @@ class Findings:
         seen = defaultdict(set)
         for template, names in self.held.items():
             for depth, loop in enumerate(template.loops):
-                for numbers, name in names.items():
+                # One expert stands for its layer.
+                alike = {n[: depth + 1]: name for n, name in names.items()}
+                for numbers, name in alike.items():
                     is_beyond = loop.count_ is not None and numbers[0] >= (
                         template.loops[0].count_ or 0
                     )
@@ -159,7 +171,8 @@ class Findings:
                 if name not in self.packed and not name.startswith(self._open_prefixes):
                     alike[template.at(numbers) or template, self.tensors[name].shape].append(name)
             for (own, shape), same in alike.items():
-                yield from ((name, own) for name in same if not own.allows(shape))
+                if not own.allows(shape):
+                    yield from ((name, own) for name in same)
 
     def missing(self) -> Missing:
         spare = {copy for copy, _, holds in self.spec.ties_in_files if holds is not False}
@@ -176,7 +189,8 @@ class Findings:
             filled(template.name, numbers): (template, numbers)
             for template in files
             if template.name not in spare
-            for numbers in self._places(template)
+            if any(t.when not in ("?", RULED_OUT) for t in template.by_layer.values() or [template])
+            for numbers in self._places(template, self._full_lists(template))
             if numbers not in self.held.get(template, ()) and (template.name, numbers) not in fused
             if (own := template.at(numbers)) and self._is_wanted(own, numbers)
         }
@@ -188,7 +202,20 @@ class Findings:
         own = self.spec.to_memory(name) if patterns and "lm_head" not in name else ""
         return any(re.search(pattern, own) for pattern in patterns)
 
-    def _places(self, template: Template, outer: Numbers = ()) -> Iterator[Numbers]:
+    def _full_lists(self, template: Template) -> set[Numbers]:
+        """Return the layers in which every expert has this tensor."""
+        if len(template.loops) < 2 or (count := template.loops[-1].count_) is None:
+            return set()
+        held = Counter(
+            numbers[:-1] for numbers in self.held.get(template, ()) if numbers[-1] < count
+        )
+        return {outer for outer, number in held.items() if number == count}
+
+    def _places(
+        self, template: Template, but: set[Numbers], outer: Numbers = ()
+    ) -> Iterator[Numbers]:
+        if outer in but:
+            return
         if len(outer) == len(template.loops):
             yield outer
             return
@@ -199,7 +226,7 @@ class Findings:
             count = max(seen, default=0) + 1 if loop.count_ is None else loop.count_
             limits.require_at_most(count, limits.MAX_TENSORS, "layers or experts", "The model")
             for number in range(count + loop.extra):
-                yield from self._places(template, (*outer, number))
+                yield from self._places(template, but, (*outer, number))
 
     def _is_wanted(self, template: Template, numbers: Numbers) -> bool:
         """Where the config does not tell, tensors with one condition must come together."""

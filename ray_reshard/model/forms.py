@@ -87,9 +87,10 @@ def with_branches(
     model: Model, checkpoint: Checkpoint, *, fused: bool | Collection[str]
 ) -> Checkpoint:
     """Fuse all of the family's branches, or those of the listed modules, and part the rest."""
+    names = "\n".join(checkpoint.tensors)
     for module, branches in model.family.branches.items():
-        if branches:
-            fuses = fused if isinstance(fused, bool) else module in fused
+        fuses = fused if isinstance(fused, bool) else module in fused
+        if branches and f".{branches[0] if fuses else module}." in names:
             change = partial(_rebranched, model, checkpoint, module, branches, fuses)
             checkpoint = changed(checkpoint, with_states(checkpoint.tensors, change, counts=False))
     return checkpoint

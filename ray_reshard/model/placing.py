@@ -13,7 +13,14 @@ from ray_reshard.core.wrappers import may_be_training_state
 from ray_reshard.model.formulas import Values
 from ray_reshard.model.naming import Match, best_match, weight_names
 from ray_reshard.model.spec import Spec
-from ray_reshard.model.structure import ANYTHING, Block, Model, Place, Slot, numbered_once
+from ray_reshard.model.structure import (
+    ANYTHING,
+    Block,
+    Model,
+    Place,
+    Slot,
+    one_expert_each,
+)
 from ray_reshard.model.templates import RULED_OUT, Lengths, Loop, Template
 
 _EXPERT = ".experts.{n}."
@@ -40,15 +47,20 @@ class Places:
     @staticmethod
     def of(model: Model, checkpoint: Checkpoint) -> "Places":
         found, states = Places(model, checkpoint), checkpoint.parameters.states
+        of_experts: dict[tuple[str, str], Place] = {}  # A layer's experts share their place.
         for name, tensor in checkpoint.tensors.items():
             state = states.get(name)
             weight = state.owner if state else name
-            if place := model.find(weight):
+            layer, _, inner = weight.partition(".experts.")
+            number, _, leaf = inner.partition(".")
+            is_expert = number.isdecimal() and len(number) < 10
+            place = of_experts.get((layer, leaf)) if is_expert else None
+            if place := place or model.find(weight):
                 found.places[name] = place
                 if not (state and state.is_count):
                     found.alike.setdefault((place.slot, place.leaf, tensor.shape), []).append(name)
-                if _EXPERT in place.name:
-                    found.experts[name] = numbered_once(weight)[1] or 0
+                if is_expert and _EXPERT in place.name:
+                    found.experts[name], of_experts[layer, leaf] = int(number), place
             elif tensor.size == 1 and (state.is_count if state else may_be_training_state(name)):
                 found.loose.append(name)
             else:
@@ -129,7 +141,7 @@ def spec_of_family(model: Model, names: Iterable[str], *, is_bare: bool = False)
 def match_family(model: Model, checkpoint: Checkpoint) -> Match | None:
     """Return how a checkpoint's names fit a family, with the base prefix or without it."""
     names = weight_names(checkpoint)
-    sample = {numbered_once(name)[0] for name in (*names, *checkpoint.left_out.tensors)}
+    sample = one_expert_each((*names, *checkpoint.left_out.tensors))
     forms = (False, True) if model.base else (False,)
     return best_match(names, (partial(spec_of_family, model, sample, is_bare=b) for b in forms))
 

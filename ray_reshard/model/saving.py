@@ -87,6 +87,8 @@ def as_saved(checkpoint: Checkpoint, match: Match, *, with_state: bool = False) 
                 ties.append(Tie(copy, original))
     checkpoint = apply(checkpoint, ties)
     weights = model_weights(checkpoint, spec)
+    if len(weights) == len(checkpoint.tensors):
+        return checkpoint
     return without_training(checkpoint, lambda name: name not in weights, with_state)
 
 
@@ -126,6 +128,9 @@ def with_neighbours(checkpoint: Checkpoint, match: Match) -> Checkpoint:
             return own
         return next((wrapper + n for n in unwrapped(name) if index.find(n).rest is None), own)
 
+    firsts = {name.partition(".")[0] for name in checkpoint.tensors}
+    if not wrapper and all(map(is_module, firsts)) and "_mod" not in "".join(checkpoint.tensors):
+        return checkpoint
     checkpoint = renamed(checkpoint, under_one_wrapper)
     states = checkpoint.parameters.states
     outer = [wrapper[: at + 1] for at in reversed(range(len(wrapper))) if wrapper[at] == "."]

@@ -1,7 +1,7 @@
 """A family with the sizes of one config: its blocks, and each tensor's shape and cut."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -80,6 +80,14 @@ def numbered_once(name: str) -> tuple[str, int | None]:
     if len(parts) < 5:
         return name, None
     return f"{parts[0]}.{parts[1]}.{f'.{NUMBER}.'.join(parts[2::2])}", int(parts[3])
+
+
+def one_expert_each(names: Iterable[str]) -> list[str]:
+    """Return one of each set of names that differ only in an expert's number."""
+    parts = ((*name.partition(".experts."), name) for name in names)
+    return [
+        *{(layer, inner.lstrip("0123456789")): name for layer, _, inner, name in parts}.values()
+    ]
 
 
 def template_of(name: str) -> str:

@@ -15,6 +15,7 @@ RULED_OUT = "False"
 """The condition of a tensor that a family has with other configs, and not with this one."""
 _VARIABLE = re.compile(r"\{\w\}")
 _NUMBER = "#"
+_EXPERTS = ".experts."
 # save_pretrained writes ESM's one rotary table under this number. Published, each layer has one.
 _ANY_LAYER = "*"
 # transformers still loads these spellings of older releases.
@@ -101,6 +102,7 @@ class Index:
 
     def __init__(self, patterns: Iterable[str]) -> None:
         self._root, self._tower, self._saves_old_leaves = _Node(), _TOWER, False
+        self._of_experts: dict[tuple[str, str], Lookup] = {}
         for pattern in patterns:
             self._tower = _OLD_TOWER if _OLD_TOWER in pattern else self._tower
             self._saves_old_leaves |= pattern.endswith(_OLD_ENDINGS)
@@ -120,6 +122,19 @@ class Index:
         return name.removesuffix(old) + _OLD_LEAVES[old]
 
     def find(self, name: str) -> Lookup:
+        """Most names of a large model differ only in an expert's number, and are looked up once."""
+        layer, _, inner = name.partition(_EXPERTS)
+        number, _, leaf = inner.partition(".")
+        if not (number.isdecimal() and len(number) < 10):
+            return self._walk(name)
+        if (known := self._of_experts.get((layer, leaf))) is not None:
+            return Lookup(known.pattern, (*known.numbers[:-1], int(number)), known.rest)
+        found = self._walk(name)
+        if found.pattern.rpartition("}")[0][:-2].endswith(_EXPERTS):
+            self._of_experts[layer, leaf] = found
+        return found
+
+    def _walk(self, name: str) -> Lookup:
         node, parts = self._root, name.split(".")
         numbers: list[int] = []
         for at, part in enumerate(parts):

@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 
 import ray_reshard
 from ray_reshard import ReshardError
+from tests.support.routes import try_route
 from tests.support.tiny_models import TOKENS, logits, tiny_model
 from tests.support.type_sweep import as_published, assert_same, save_state, saved_tensors
 
@@ -402,3 +403,18 @@ def test_a_module_that_layers_share_is_whole_where_it_is_stored(model_type, chan
     save_file(tensors, base / "model.safetensors")
     with pytest.raises(ReshardError, match=r"q_proj\.weight'.* is missing"):
         publish(base)
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v4", "kimi_linear"])
+def test_what_save_pretrained_misnames_gets_its_published_names(model_type, saved):
+    model = tiny_model(model_type)
+    result = publish(base := saved(model))
+    assert_same(saved_tensors(result), as_published(model_type, saved_tensors(base)))
+    assert_same(load(result).state_dict(), model.state_dict())
+
+
+def test_transformers_loads_the_results_of_random_routes(tmp_path):
+    """Quantised results have tests of their own, since each scheme needs other sizes."""
+    results = filter(None, (try_route(seed, tmp_path / str(seed)) for seed in range(120, 150)))
+    plain = [folder for folder in results if "quantization_config" not in config_of(folder)]
+    assert len([load(folder) for folder in plain]) >= 8

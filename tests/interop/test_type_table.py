@@ -13,7 +13,7 @@ from ray_reshard.model.spec import spec_of_type
 from ray_reshard.model.table import FOLDER, TRANSFORMERS, find_type, type_names
 from scripts.type_table.__main__ import entry_text
 from tests.support.tiny_models import MAIN_CLASSES, tiny_config
-from tests.support.type_sweep import KNOWN_FAILURES, check_type, check_variants
+from tests.support.type_sweep import KNOWN_FAILURES, check_spellings, check_type, check_variants
 
 SEEDED = [t for t in random.Random(0).sample(sorted(type_names()), 14) if t not in KNOWN_FAILURES]
 WITH_OPS = ["mixtral", "qwen3_5_moe", "qwen2_5_vl", "deepseek_v4", "kimi_k25", "inkling_text"]
@@ -62,3 +62,8 @@ def test_a_family_has_the_tensors_of_its_entry(model_type):
         needed = (name for name in needed if not any(branch in name for branch in branches))
     index = model.in_files
     assert [name for name in needed if index.find(index.respelled(name)).rest is not None] == []
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v4", "kimi_linear", "minimax_m3_vl", "llava"])
+def test_names_that_transformers_loads_but_does_not_save_are_taken(model_type):
+    assert check_spellings(model_type) > 0

@@ -17,6 +17,12 @@ import torch
 import torch.distributed.checkpoint as dcp
 import transformers
 from safetensors.torch import load_file
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    WeightRenaming,
+    rename_source_key,
+    revert_weight_conversion,
+)
 
 import ray_reshard
 from ray_reshard.core.checkpoint import Checkpoint
@@ -24,6 +30,7 @@ from ray_reshard.core.dtypes import BY_NAME
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.model.table import find_type, type_names
 from ray_reshard.options import Options
+from ray_reshard.stages.checking import checked
 from ray_reshard.stages.importing import imported
 from ray_reshard.stages.reading import request_of
 from tests.support.tiny_models import build, tiny_config, tiny_model
@@ -47,13 +54,13 @@ def saved_tensors(folder):
 def as_published(model_type, saved):
     """For the few types that save_pretrained writes under other names than their publishers."""
 
-    def published(name):
+    def renamed(name):
         for wrong, right in find_type(model_type).missaved.items():
             if match := re.match(re.escape(wrong).replace(r"\{i\}", r"(\d+)"), name):
                 return right.format(i=[*match.groups(), ""][0]) + name[match.end() :]
         return name
 
-    return {published(name): tensor for name, tensor in saved.items()}
+    return {renamed(name): tensor for name, tensor in saved.items()}
 
 
 def save_state(state, folder, wrapper=""):
@@ -105,20 +112,58 @@ def check_type(model_type, folder):
 
 
 def check_variants(model_type, count=4):
-    """Configs that the table's script never saw, with many keys changed, must be accepted."""
+    """Configs that the table's script never saw, with many keys changed, must be accepted.
+
+    Not every draw is a valid config, so it draws until `count` are.
+    """
     draw, base = random.Random(model_type), tiny_config(model_type).to_dict()
-    for _ in range(count):
+    done, refusals = 0, []
+    while done < count:
+        assert len(refusals) < 40, f"transformers builds no variant: {refusals[-1]!r}"
         try:
             config = type(tiny_config(model_type)).from_dict(_varied(base, draw))
             with torch.device("meta"), warnings.catch_warnings(action="ignore"):
                 state = build(config).state_dict()
-        except Exception:
+        except Exception as error:  # Its checks of a config raise errors of every kind.
+            refusals.append(error)
             continue
-        tensors = {
-            name: Tensor.zeros(tuple(t.shape), BY_NAME["float32"]) for name, t in state.items()
-        }
-        stated = json.loads(config.to_json_string())
-        imported(Checkpoint("dcp", "it", [], tensors, config=stated), request_of(Options(to="hf")))
+        published(state, config)
+        done += 1
+
+
+def published(state, config):
+    """Return the names that --to hf gives tensors of these names and shapes."""
+    tensors = {name: Tensor.zeros(tuple(t.shape), BY_NAME["float32"]) for name, t in state.items()}
+    source = Checkpoint("dcp", "it", [], tensors, config=json.loads(config.to_json_string()))
+    request = request_of(Options(to="hf"))
+    return {*checked(imported(source, request), request).checkpoint.tensors}
+
+
+def check_spellings(model_type):
+    """Names that transformers loads but does not save must be accepted. Return how many it tried.
+
+    Each spelling is that of save_pretrained, but for one rename that is not undone.
+    """
+    with torch.device("meta"), warnings.catch_warnings(action="ignore"):
+        model = build(tiny_config(model_type))
+    state, steps = model.state_dict(), get_model_conversion_mapping(model, add_legacy=False)
+    saved, spellings = revert_weight_conversion(model, state), set()
+    renamings = [step for step in steps if isinstance(step, WeightRenaming)]
+    converters = [step for step in steps if step not in renamings]
+
+    def loaded(name):
+        new = rename_source_key(name, renamings, converters, model.base_model_prefix, state)[0]
+        return name if name in state and new not in state else new
+
+    for step in renamings:
+        names = {name: step.rename_source_key(name)[0] for name in saved}
+        names = {old: new if loaded(new) == loaded(old) else old for old, new in names.items()}
+        spelling = frozenset(names.values())
+        if spelling != {*saved} and len(spelling) == len(saved) and spelling not in spellings:
+            spellings.add(spelling)
+            result = published({names[name]: t for name, t in saved.items()}, model.config)
+            assert {*map(loaded, result)} <= {*map(loaded, saved), *state}
+    return len(spellings)
 
 
 def _varied(values, draw):
@@ -148,6 +193,7 @@ def main(model_types):
             try:
                 check_type(model_type, Path(folder))
                 check_variants(model_type, count=1)
+                check_spellings(model_type)
             except Exception as error:
                 failed.append(model_type)
                 print(f"{model_type}: {type(error).__name__}: {str(error)[:400]}", flush=True)
