@@ -17,6 +17,7 @@ BENCHMARKS = [
     "perplexity",
     "safety_cost",
     "memory",
+    "chains",
     "torch_peers",
     "trainer_peers",
     "paddle_mindspore_peers",

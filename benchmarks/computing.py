@@ -1,4 +1,4 @@
-"""Quantising, dequantising, merging and averaging, beside `cp` and the usual tool for each.
+"""Quantising, dequantising, merging and averaging, beside a plain conversion and the usual tools.
 
 The arguments are the model's size in GiB, the rounds, and `alone` to leave the peers out.
 """
@@ -7,7 +7,6 @@ import json
 import shutil
 import sys
 
-import ml_dtypes
 import numpy as np
 
 from benchmarks.harness import (
@@ -22,30 +21,50 @@ from benchmarks.harness import (
     scratch,
 )
 from benchmarks.models import llama_shapes, write_llama, write_safetensors
+from ray_reshard.options import SCHEMES
 
 PEER = [ROOT / ".venv-quant/bin/python", "-m", "benchmarks.computing_peers"]
 RANK = 32
+# llmcompressor's search takes hours on the whole model, so both get this much.
+SEARCHED = {"w.weight": ("BF16", (14336, 4096))}
 
 
 def weights():
     """Random bits would hold subnormal numbers, which no trained model is slowed by."""
     values = np.random.default_rng(0).standard_normal(8 * MIB + 7, np.float32) * 0.02
-    return values.astype(ml_dtypes.bfloat16).view(np.uint16)
+    return (values.view(np.uint32) >> 16).astype(np.uint16)
 
 
-def write_adapter(folder, base, noise):
+def write_adapter(folder, base, noise, *, dora=False):
     tensors = {}
     for name, shape in llama_shapes(json.loads((base / "config.json").read_text())).items():
         if "_proj" in name:
             module = f"base_model.model.{name.removesuffix('.weight')}"
             tensors[f"{module}.lora_A.weight"] = ("BF16", (RANK, shape[1]))
             tensors[f"{module}.lora_B.weight"] = ("BF16", (shape[0], RANK))
+            if dora:
+                tensors[f"{module}.lora_magnitude_vector"] = ("BF16", shape[:1])
     write_safetensors(folder / "adapter_model.safetensors", tensors, noise=noise)
     config = {"peft_type": "LORA", "r": RANK, "lora_alpha": 64, "target_modules": "all-linear"}
-    (folder / "adapter_config.json").write_text(json.dumps(config))
+    (folder / "adapter_config.json").write_text(json.dumps(config | {"use_dora": dora}))
 
 
-def main(gib="4", rounds="3", peers="with peers"):
+def against_peers(folder, runs, peers):
+    out, small, rows = folder / "out", folder / "small", []
+    write_safetensors(small / "model.safetensors", SEARCHED, noise=weights())
+    (small / "config.json").write_text("{}")
+    search = "to nvfp4, 112 MiB"
+    command = [*RESHARD, "convert", small, out, "--quantize", "nvfp4"]
+    runs = runs | race({search: command}, before=lambda: remove(out), rounds=3)
+    for case, (peer, *inputs) in (peers | {search: ("llmcompressor-search", small)}).items():
+        remove(out)
+        theirs = measure([*PEER, peer, out, *inputs])
+        slower = f"{theirs.seconds / runs[case].seconds:.1f}x"
+        rows.append([case, peer, f"{theirs.seconds:.1f} s", f"{theirs.peak / MIB:.0f} MiB", slower])
+    print_table("Their peers", ["job", "peer", "time", "peak memory", "we are faster by"], rows)
+
+
+def main(gib="4", rounds="5", peers="with peers"):
     with scratch(MEMORY_BACKED) as folder:
         base, other, int4, lora, out = (
             folder / n for n in ("base", "other", "int4", "lora", "out")
@@ -55,41 +74,32 @@ def main(gib="4", rounds="3", peers="with peers"):
         write_adapter(lora, base, weights())
         measure([*RESHARD, "convert", base, int4, "--quantize", "int4"])
         cases = {
-            "quantise to fp8": (
-                ["convert", base, out, "--quantize", "fp8"],
-                "llmcompressor",
-                [base],
-            ),
-            "dequantise int4": (
-                ["convert", int4, out, "--dequantize"],
-                "compressed-tensors",
-                [int4],
-            ),
-            "merge a LoRA": (["convert", base, out, "--adapter", lora], "peft", [base, lora]),
-            "average two": (["average", base, other, out], "mergekit", [base, other]),
+            "plain": ["convert", base, out],
+            **{f"to {name}": ["convert", base, out, "--quantize", name] for name in SCHEMES},
+            "int4 to bf16": ["convert", int4, out, "--dequantize"],
+            "mean of two": ["average", base, other, out],
+            f"LoRA of rank {RANK}": ["convert", base, out, "--adapter", lora],
         }
-        commands = {case: [*RESHARD, *ours, "--to", "hf"] for case, (ours, _, _) in cases.items()}
-        commands["cp"] = ["cp", "-r", base, out]
-        runs, rows = race(commands, before=lambda: remove(out), rounds=int(rounds)), []
-        for case, (_, peer, inputs) in cases.items():
-            run = runs[case]
-            ratio = run.seconds / runs["cp"].seconds
-            rows.append(
-                [case, f"{run.seconds:.2f} s", f"{ratio:.2f}x", f"{run.peak / MIB:.0f} MiB"]
-            )
-            if peers != "alone":
-                remove(out)
-                theirs = measure([*PEER, peer, out, *inputs])
-                slower = f"{theirs.seconds / run.seconds:.1f}x"
-                rows[-1] += [
-                    peer,
-                    f"{theirs.seconds:.1f} s",
-                    slower,
-                    f"{theirs.peak / MIB:.0f} MiB",
-                ]
-    header = ["job", "time", "against cp", "peak memory", "peer", "its time", "ratio", "its memory"]
-    title = f"Computing on {gib} GiB, which cp copies in {runs['cp'].seconds:.2f} s"
-    print_table(title, header[: len(rows[0])], rows)
+        commands = {case: [*RESHARD, *ours, "--to", "hf"] for case, ours in cases.items()}
+        race(commands, before=lambda: remove(out), rounds=1)  # It compiles the loops.
+        runs = race(commands, before=lambda: remove(out), rounds=int(rounds))
+        plain = runs["plain"]
+        rows = [
+            [case, run, f"{run.user:.2f} s", f"{run.peak / MIB:.0f} MiB", *run.against(plain)[:2]]
+            for case, run in runs.items()
+        ]
+        for row, run in zip(rows, runs.values(), strict=True):
+            row.append(f"{run.user / plain.user:.2f}x")
+        header = ["job", "best, median", "user time", "peak memory", "best against plain", "median"]
+        print_table(f"Computing on {gib} GiB", [*header, "user time"], rows)
+        if peers != "alone":
+            usual = {
+                "to fp8": ("llmcompressor", base),
+                "int4 to bf16": ("compressed-tensors", int4),
+                "mean of two": ("mergekit", base, other),
+                f"LoRA of rank {RANK}": ("peft", base, lora),
+            }
+            against_peers(folder, runs, usual)
 
 
 if __name__ == "__main__":

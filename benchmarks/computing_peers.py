@@ -15,6 +15,20 @@ def llmcompressor(out, model, scheme="FP8_BLOCK"):
     model_free_ptq(model, out, scheme=scheme, ignore=KEPT, max_workers=WORKERS, device="cpu")
 
 
+def llmcompressor_search(out, model):
+    llmcompressor(out, model, preset("NVFP4A16", observer="nvfp4_expanded_mse"))
+
+
+def preset(name, **settings):
+    """Return one of llmcompressor's schemes, with other settings for its weights."""
+    from compressed_tensors.quantization import preset_name_to_scheme
+
+    scheme = preset_name_to_scheme(name, ["Linear"])
+    for key, value in settings.items():
+        setattr(scheme.weights, key, value)
+    return scheme
+
+
 def compressed_tensors(out, model):
     from compressed_tensors.entrypoints import convert
 

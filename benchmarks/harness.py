@@ -23,7 +23,7 @@ started = time.perf_counter()
 child = subprocess.Popen(sys.argv[2:])
 _, status, usage = os.wait4(child.pid, 0)
 result = [time.perf_counter() - started, usage.ru_maxrss * 1024]
-result.append(usage.ru_utime + usage.ru_stime)
+result += [usage.ru_utime + usage.ru_stime, usage.ru_utime]
 json.dump(result, open(sys.argv[1], "w"))
 sys.exit(os.waitstatus_to_exitcode(status))
 """
@@ -36,6 +36,8 @@ class Run:
     """The resident bytes of the largest process."""
     processor: float
     """The seconds of processor time, with those of children."""
+    user: float
+    """Those of them outside the kernel."""
     stdout: str
     best: float = 0.0
     """Of a race: the shortest time."""
@@ -84,6 +86,7 @@ def race(commands, *, before, rounds=7):
             statistics.median(run.seconds for run in each),
             max(run.peak for run in each),
             statistics.median(run.processor for run in each),
+            statistics.median(run.user for run in each),
             each[-1].stdout,
             min(run.seconds for run in each),
         )

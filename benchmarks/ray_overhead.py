@@ -35,7 +35,7 @@ def compare(source, out, address):
     with open_executor(address):
         connected(ray="auto")
         ours, theirs = zip(*[(connected(), connected(ray="auto")) for _ in range(7)], strict=True)
-    near, far = (Run(statistics.median(t), 0, 1, "", min(t)) for t in (ours, theirs))
+    near, far = (Run(statistics.median(t), 0, 1, 1, "", min(t)) for t in (ours, theirs))
     return [
         ["whole command", on_ray, threads, *on_ray.against(threads)[:2]],
         ["driver already connected", far, near, *far.against(near)[:2]],

@@ -133,9 +133,10 @@ def _float_of(context: Any, builder: Any, signature: Any, arguments: Any) -> Any
     return builder.bitcast(bits, ir.FloatType())
 
 
-@_operation(loops.add_in_any_order, lambda total, term: total if total == term else None)
-def _add_in_any_order(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-    return builder.fadd(*arguments, flags=["reassoc"])
+@_operation(loops.add_square, lambda total, term: total if total == term else None)
+def _add_square(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    (total, term), flags = arguments, ["reassoc", "contract"]
+    return builder.fadd(total, builder.fmul(term, term, flags=["contract"]), flags=flags)
 
 
 def _lanes_at(builder: Any, pointer: Any, element: Any) -> Any:

@@ -130,7 +130,7 @@ def float_of(bits: Scalar) -> Scalar:
     raise NotImplementedError
 
 
-def add_in_any_order(total: Scalar, term: Scalar) -> Scalar:
+def add_square(total: Scalar, term: Scalar) -> Scalar:
     """Add to a sum that may be vectorised. Its last bits then depend on the processor."""
     raise NotImplementedError
 

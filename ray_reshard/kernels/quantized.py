@@ -13,7 +13,6 @@ import numpy as np
 from ray_reshard.core.arrays import BITS, Array, Shape, Tile
 from ray_reshard.core.dtypes import DType
 from ray_reshard.kernels.floats import (
-    E2M1,
     FORMATS,
     Format,
     larger,
@@ -31,7 +30,7 @@ from ray_reshard.kernels.loops import (
     Matrix,
     Row,
     Scalar,
-    add_in_any_order,
+    add_square,
     advanced,
     bits_of,
     compiled,
@@ -51,7 +50,7 @@ from ray_reshard.kernels.loops import (
 # Adding this to a small float32 rounds it to an integer, which is then its low bits.
 _INTEGERS = np.float32(3 << 22)
 _LONG_RUN = 256
-_SEARCHED_BLOCKS = 256
+_SEARCHED_BLOCKS = 128
 
 
 class Codes(NamedTuple):
@@ -90,6 +89,13 @@ def _spread(grid: Matrix, index: int, width: int, columns: int, into: Row) -> Ro
     values = row(grid, index)
     if width == 1:
         return values
+    if width >= LANES and width & width - 1 == 0:
+        shift = 0
+        while 1 << shift < width:
+            shift += 1
+        for left in range(0, columns, LANES):
+            fill_lanes(advanced(into, left), values[left >> shift])
+        return into
     for block in range(grid.columns):
         for left in range(block * width, smaller(block * width + width, columns), LANES):
             fill_lanes(advanced(into, left), values[block])
@@ -260,8 +266,9 @@ def encode(
     """
     has_zeros, zeros = zeros is not None, scales if zeros is None else zeros
     require_shapes(_grid(values.shape, block), scales, zeros)
-    stored, sums, unit = codes.as_stored(words, values.shape), np.zeros((1, 2)), max(largest, 1e-30)
-    _encode(codes, has_zeros, values.dtype)(
+    stored, sums = codes.as_stored(words, values.shape), np.zeros((1, 2))
+    unit = 1.0 if largest == 0 or 1e-10 < largest < 1e10 else max(largest, 1e-30)
+    _encode(codes, has_zeros, values.dtype, unit != 1)(
         values.bits, scales, zeros, *block, 1 / unit, stored, sums, *_scratch(values.shape[1])
     )
     error, norm = sums[0].tolist()
@@ -269,7 +276,7 @@ def encode(
 
 
 @compiled
-def _encode(codes: Codes, has_zeros: bool, dtype: DType) -> Loop:
+def _encode(codes: Codes, has_zeros: bool, dtype: DType, has_unit: bool) -> Loop:
     widen, nearest, pack = widening(dtype), _nearest(codes), _packing(codes)
     is_packed = bool(codes.lanes) or codes.bits < 8
 
@@ -300,9 +307,9 @@ def _encode(codes: Codes, has_zeros: bool, dtype: DType) -> Loop:
                 if has_zeros:
                     scaled += zero[j]
                 code[j], miss = nearest(scaled)
-                error, size = miss * step * f32(per_unit), value * f32(per_unit)
-                errors = add_in_any_order(errors, error * error)
-                norm = add_in_any_order(norm, size * size)
+                if has_unit:
+                    value, step = value * f32(per_unit), step * f32(per_unit)
+                errors, norm = add_square(errors, miss * step), add_square(norm, value)
             totals[0] += f64(errors)
             totals[1] += f64(norm)
             if is_packed:
@@ -358,75 +365,88 @@ def _packing(codes: Codes) -> Callable[[Matrix, int, Row], None]:
     return inlined(into_words if lanes else into_bytes)
 
 
-def search_scales(scales: Tile, values: Tile, global_scale: float, tried: tuple[int, ...]) -> None:
+def search_scales(scales: Tile, values: Tile, global_scale: float, below: int, above: int) -> None:
     """Replace each 8-bit scale of `LANES` E2M1 codes by the neighbour with the least squared error.
 
-    `tried` are the steps from a scale's own code to those neighbours. The first wins a tie. The
-    sums have a fixed order, so every processor chooses alike.
+    So many scales `below` and `above` it are tried, and it wins a tie itself. The sums have a
+    fixed order, so every processor chooses alike.
     """
     require_shapes((len(scales.bits), scales.shape[1] * LANES), values.bits)
-    turned = np.zeros((LANES + 1, _SEARCHED_BLOCKS + LANES), values.bits.dtype)
-    sizes = np.empty((LANES + 3, _SEARCHED_BLOCKS + LANES), np.float32)
-    _search(values.dtype, scales.dtype, tried)(
-        values.bits, global_scale, scales.bits, turned, sizes, np.empty((1, _SEARCHED_BLOCKS), "u1")
-    )
+    turned = np.empty((LANES, _SEARCHED_BLOCKS), values.bits.dtype)
+    scratch = np.empty((LANES + 5, _SEARCHED_BLOCKS), np.float32)
+    loop = _search(values.dtype, scales.dtype)
+    loop(values.bits, global_scale, below, above, scales.bits, turned, scratch)
 
 
 @compiled
-def _search(dtype: DType, scale_dtype: DType, tried: tuple[int, ...]) -> Loop:
+def _search(dtype: DType, scale_dtype: DType) -> Loop:
     """Blocks are turned into columns, so that each lane of a vector works on a block of its own."""
-    widen, widen_scale, nearest = widening(dtype), widening(scale_dtype), _nearest(Codes(4, E2M1))
+    widen, widen_scale = widening(dtype), widening(scale_dtype)
     last_code, block_bytes = FORMATS[scale_dtype.name].largest, LANES * dtype.size
+    # With the rows at constant distances, LLVM knows that they do not overlap.
+    inverse, scale, errors, least, best = (n * _SEARCHED_BLOCKS for n in range(LANES, LANES + 5))
 
     @inlined
-    def turn(bits: Row, count: int, turned: Matrix, sizes: Matrix) -> None:
+    def turn(bits: Row, count: int, turned: Matrix, sizes: Row) -> None:
         whole = count - count % LANES
         for first in range(0, whole, LANES):
             square, into = advanced(bits, first * LANES), advanced(turned.data, first)
             transpose_square(square, block_bytes, into, turned.pitch)
-        for k in range(LANES):
-            lane, size = row(turned, k), row(sizes, k)
-            for block in range(whole, count):
-                lane[block] = bits[block * LANES + k]
+        for j in range(whole * LANES, count * LANES):
+            row(turned, j % LANES)[j // LANES] = bits[j]
+        for j in range(LANES * _SEARCHED_BLOCKS):
+            sizes[j] = float_of(magnitude(widen(turned.data[j])))
+
+    @inlined
+    def try_step(work: Row, own: Row, count: int, step: int, global_scale: Scalar) -> None:
+        for block in range(count):
+            code = smaller(larger(i32(own[block] + step), i32(1)), i32(last_code))
+            work[scale + block] = size = widen_scale(code)
+            work[inverse + block], work[errors + block] = global_scale / size, 0
+        for first in range(0, LANES * _SEARCHED_BLOCKS, 4 * _SEARCHED_BLOCKS):
             for block in range(count):
-                size[block] = widen(lane[block])
+                factor, error = work[inverse + block], work[errors + block]
+                for lane in range(4):
+                    miss = _miss_of_e2m1(work[first + lane * _SEARCHED_BLOCKS + block] * factor)
+                    error += miss * miss
+                work[errors + block] = error
+        for block in range(count):
+            error = work[errors + block] * (work[scale + block] * work[scale + block])
+            change = f32(error < work[least + block]) * (f32(step) - work[best + block])
+            work[best + block] += change
+            work[least + block] = smaller(error, work[least + block])
 
     def loop(
         values: Matrix,
         global_scale: float,
+        below: int,
+        above: int,
         scales: Matrix,
         turned: Matrix,
-        sizes: Matrix,
-        chosen: Matrix,
+        scratch: Matrix,
     ) -> Scalar:
-        inverse, errors, least = row(sizes, LANES), row(sizes, LANES + 1), row(sizes, LANES + 2)
-        best = row(chosen, 0)
+        work = scratch.data
         for i in range(values.rows):
             for left in range(0, scales.columns, _SEARCHED_BLOCKS):
                 count = smaller(_SEARCHED_BLOCKS, scales.columns - left)
-                turn(advanced(row(values, i), left * LANES), count, turned, sizes)
+                turn(advanced(row(values, i), left * LANES), count, turned, work)
                 own = advanced(row(scales, i), left)
+                for block in range(_SEARCHED_BLOCKS):
+                    work[best + block], work[least + block] = 0, np.inf
+                for turn_number in range(above + below + 1):
+                    step = turn_number if turn_number <= above else above - turn_number
+                    try_step(work, own, count, step, f32(global_scale))
                 for block in range(count):
-                    best[block], least[block] = own[block], np.inf
-                for step in tried:
-                    for block in range(count):
-                        code = smaller(larger(i32(own[block] + step), i32(1)), i32(last_code))
-                        inverse[block], errors[block] = f32(global_scale) / widen_scale(code), 0
-                    for k in range(0, LANES, 4):
-                        for block in range(count):
-                            error = errors[block]
-                            for lane in range(4):
-                                miss = nearest(row(sizes, k + lane)[block] * inverse[block])[1]
-                                error += miss * miss
-                            errors[block] = error
-                    for block in range(count):
-                        code = smaller(larger(i32(own[block] + step), i32(1)), i32(last_code))
-                        error = errors[block] * (widen_scale(code) * widen_scale(code))
-                        is_better = error < least[block]
-                        best[block] = code if is_better else i32(best[block])
-                        least[block] = error if is_better else least[block]
-                for block in range(count):
-                    own[block] = best[block]
+                    code = i32(own[block] + i32(work[best + block]))
+                    own[block] = smaller(larger(code, i32(1)), i32(last_code))
         return 0
 
     return loop
+
+
+@inlined
+def _miss_of_e2m1(size: Scalar) -> Scalar:
+    """Return how far a size is from the nearest E2M1. Ties need no care, so this is quick."""
+    within = smaller(size, f32(6))
+    large = larger(within, f32(1)) * f32(1 << 22)
+    return within + large - large - size
