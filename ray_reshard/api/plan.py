@@ -10,8 +10,8 @@ from ray_reshard.core.sizes import KIB, parse_rate
 from ray_reshard.core.training import NO_STATE, OptimizerState
 from ray_reshard.options import Options
 from ray_reshard.pipeline import Conversion, lay_out
+from ray_reshard.planner.costs import Estimate, estimate, most_copies, peak_memory
 from ray_reshard.planner.pacing import choose_pace
-from ray_reshard.planner.projection import Estimate, estimate, most_copies, peak_memory
 from ray_reshard.planner.reads import Traffic
 from ray_reshard.planner.reductions import Level, in_levels
 from ray_reshard.planner.rounds import Rounds

@@ -41,8 +41,12 @@ class Computing:
     tile: int
     batch: int
     kept: int
-    total: int
+    depth: int
     least_step: int
+
+    @property
+    def total(self) -> int:
+        return self.depth * (self.tile + self.batch + self.kept)
 
     @staticmethod
     def within(memory: int, demand: Demand) -> "Computing":
@@ -51,7 +55,7 @@ class Computing:
         tile = max(min(demand.best_tile, level * 5 // 8), demand.least_tile)
         rest = max(1, (level - tile) // 2)
         least_step = max(min(demand.band, _LONGEST_BAND), _LEAST_TO_COMPUTE // 2)
-        return Computing(tile, rest, rest, demand.depth * (tile + 2 * rest), least_step)
+        return Computing(tile, rest, rest, demand.depth, least_step)
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +72,7 @@ class Buffers:
     remote_source: bool
     whole_parts: bool
     computing: Computing | None = None
-    unpacked: int = 0
+    decoded: int = 0
     """For the decoded chunks of compressed sources."""
     long_gap: int = 0
     """Set where tasks take bands of ranks, whose reads pass over what others need."""
@@ -135,7 +139,7 @@ class Buffers:
     def total(self) -> int:
         computing = self.computing.total if self.computing else 0
         lanes = self.lanes * _lane_bytes(self.fetch, remote=self.remote)
-        return self.step + lanes + computing + self.unpacked
+        return self.step + lanes + computing + self.decoded
 
     @property
     def for_requests(self) -> int:
@@ -149,7 +153,7 @@ class Buffers:
     @property
     def most_requests(self) -> int:
         """Each read of a compressed source may hold a decoded chunk besides."""
-        return _MOST_REQUESTS if self.remote and not self.unpacked else self.lanes
+        return _MOST_REQUESTS if self.remote and not self.decoded else self.lanes
 
     @property
     def longest_row(self) -> int:

@@ -1,14 +1,15 @@
-"""Choosing the sizes of tasks and buffers, and counting what they will cost."""
+"""Choosing the sizes of tasks and buffers, and whether to read in bands, by counting samples."""
 
 from dataclasses import replace
 
-from ray_reshard.core.sizes import GIB, MIB
-from ray_reshard.planner.banding import GOOD_REQUEST, in_bands
+from ray_reshard.core.sizes import GIB, KIB, MIB
+from ray_reshard.planner.bands import MANY_PIECES, SmallPieces
 from ray_reshard.planner.buffers import Buffers
-from ray_reshard.planner.counting import traffic_of
+from ray_reshard.planner.compressed import any_compressed, memory_for_chunks
+from ray_reshard.planner.costs import traffic_of
+from ray_reshard.planner.parts import Parts
 from ray_reshard.planner.steps import transposes_much
 from ray_reshard.planner.tasks import Pace, Planner
-from ray_reshard.planner.unpacking import any_compressed, memory_for_chunks
 
 _FIRST_STEP = 16 * MIB
 _SAMPLES = 6
@@ -26,19 +27,19 @@ def choose_pace(
     remote_source = any(source.remote for source in planner.sources)
     compressed = any_compressed(planner.sources)
     least = largest_part if remote_target else 0
-    unpacked = memory_for_chunks(memory, least) if compressed else 0
+    decoded = memory_for_chunks(memory, least) if compressed else 0
 
     def pace_for(tasks: int, step: int | None = None) -> Pace:
         buffers = Buffers.within(
-            memory - unpacked,
+            memory - decoded,
             tasks,
             remote_source=remote_source,
             whole_parts=remote_target,
             largest_part=largest_part,
             demand=planner.demand,
         )
-        share = unpacked // max(1, min(tasks, (memory - unpacked) // buffers.total))
-        buffers = replace(buffers, unpacked=share)
+        share = decoded // max(1, min(tasks, (memory - decoded) // buffers.total))
+        buffers = replace(buffers, decoded=share)
         buffers = replace(buffers, step=max(least, min(buffers.step, step or total, 2 * GIB), 4096))
         small = buffers.step if buffers.remote else min(128 * MIB, total // 8 + 1)
         many = _CLUSTER_TASKS if cores == 1 else _PROCESS_TASKS
@@ -103,3 +104,52 @@ def _first_good(planner: Planner, candidates: list[Pace]) -> Pace:
         if reading <= 1.25 * best_reading and request >= min(GOOD_REQUEST, 0.8 * best_request):
             return pace
     return candidates[-1]
+
+
+GOOD_REQUEST = 4.5 * MIB
+
+_BAND_SAMPLES = 24
+_GAPS = (MIB, 256 * KIB, 64 * KIB)
+_FEWEST_RANKS = 8
+# Bands must save this share of the requests, and may read this much more.
+_FEWER_REQUESTS, _MORE_BYTES = 0.7, 1.08
+
+
+def in_bands(planner: Planner, buffers: Buffers) -> Pace | None:
+    """Return a pace with bands, if tasks with these buffers would else make many small reads."""
+    ranks = max((len(tensor.pieces) for tensor in planner.segments.tensors), default=0)
+    if ranks < MANY_PIECES or planner.parts.nbytes < 2 * buffers.step:
+        return None
+    pace = Pace(replace(buffers, long_gap=_GAPS[-1]), buffers.step, concurrency=1)
+    requests, nbytes = _cost(planner, planner.divide(pace), pace.buffers)
+    if nbytes >= requests * GOOD_REQUEST:
+        return None
+    small_pieces = SmallPieces(planner.segments.tensors, planner.is_stored)
+    small_pieces.pretend_to_hold(unclaimed_too=True)
+    best, fewest = None, _FEWER_REQUESTS * requests
+    for bands in (2**power for power in range(1, (ranks // _FEWEST_RANKS).bit_length())):
+        early, late = planner.places.rounds(planner.parts, planner.undone(()), bands, buffers.step)
+        for gap in _GAPS:
+            long = replace(buffers, long_gap=gap)
+            first, second = _cost(planner, early, long), _cost(planner, late, long, small_pieces)
+            if first[0] + second[0] >= fewest:
+                break
+            if first[1] + second[1] <= _MORE_BYTES * nbytes:
+                best, fewest = replace(pace, buffers=long, bands=bands), first[0] + second[0]
+                break
+        if best and bands >= 4 * best.bands:
+            break
+    return best
+
+
+def _cost(
+    planner: Planner, runs: list[Parts], buffers: Buffers, given: SmallPieces | None = None
+) -> tuple[float, float]:
+    """Return the requests and bytes of all these tasks, judging by some."""
+    # Steps of the golden ratio fall in with no period of the layers or the bands.
+    places = {int(len(runs) * (n * 0.618034 % 1)) for n in range(1, _BAND_SAMPLES + 1)}
+    some = runs if len(runs) <= _BAND_SAMPLES else [runs[place] for place in sorted(places)]
+    unchecked = planner.unchecked()
+    traffic = traffic_of(planner.task(parts, buffers, unchecked, given=given) for parts in some)
+    scale = sum(run.nbytes for run in runs) / max(1, sum(run.nbytes for run in some))
+    return traffic.requests * scale, traffic.nbytes * scale

@@ -12,10 +12,10 @@ from ray_reshard.core.shard import FileImage, Selection, Shard
 from ray_reshard.core.sizes import MIB
 from ray_reshard.core.sources import Source
 from ray_reshard.planner.buffers import Buffers
+from ray_reshard.planner.compressed import any_compressed, memory_for_chunks, stored_reads
 from ray_reshard.planner.fills import Fill, plan_fill
 from ray_reshard.planner.reads import Traffic
 from ray_reshard.planner.tasks import Pace, Planner, Task
-from ray_reshard.planner.unpacking import any_compressed, memory_for_chunks, stored_reads
 
 _ELEMENTS_PER_TASK = 64 << 20
 # A task ends when its totals take this much, since they travel to the driver.
@@ -76,17 +76,17 @@ class Level:
                     owners[-1][source] = number
                     room, room_for_totals = room - elements, room_for_totals - total
         planner = Planner(images, sources, predictions)
-        unpacked = memory_for_chunks(memory) if any_compressed(sources) else 0
+        decoded = memory_for_chunks(memory) if any_compressed(sources) else 0
         buffers = Buffers.within(
-            memory - unpacked,
+            memory - decoded,
             cores,
             remote_source=any(source.remote for source in sources),
             whole_parts=False,
             largest_part=0,
             demand=planner.demand,
         )
-        concurrency = max(1, min(cores, (memory - unpacked) // buffers.total))
-        buffers = replace(buffers, step=0, unpacked=unpacked // concurrency)
+        concurrency = max(1, min(cores, (memory - decoded) // buffers.total))
+        buffers = replace(buffers, step=0, decoded=decoded // concurrency)
         return Level(planner, Pace(buffers, 1, concurrency, whole_files=True), owners)
 
     def tasks(self) -> Iterator[Task]:

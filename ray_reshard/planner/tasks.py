@@ -14,16 +14,14 @@ from ray_reshard.core.computed import ORIGIN, Computation, Reduction, sources_of
 from ray_reshard.core.shard import FileImage
 from ray_reshard.core.sources import ZEROS, MemorySource, Source
 from ray_reshard.core.tensor import Pieces
-from ray_reshard.planner.bands import Places
+from ray_reshard.planner.bands import Places, SmallPieces, has_small_pieces
 from ray_reshard.planner.buffers import Buffers, Demand
+from ray_reshard.planner.compressed import joined
 from ray_reshard.planner.copies import Copies
-from ray_reshard.planner.crumbs import Crumbs, crumbled
-from ray_reshard.planner.joint import JointOutputs
 from ray_reshard.planner.matching import Matcher
-from ray_reshard.planner.parts import Parts, cut_into_parts
+from ray_reshard.planner.parts import JointOutputs, Parts, cut_into_parts
 from ray_reshard.planner.segments import LITERAL, Segments, address, file_of, overlaps
 from ray_reshard.planner.tiles import demand_of
-from ray_reshard.planner.unpacking import joined
 
 _ZEROS = MemorySource("zeros", bytes(16))
 _NOT_READ_BY_RANGE = (MemorySource, Computation, Reduction, Compressed)
@@ -49,7 +47,7 @@ class Task:
     """Those of `Checkpoint.predictions` that this task checks."""
     buffers: Buffers
     keeps: Copies | None = None
-    """The crumbs that it reads for a later round."""
+    """The small pieces that it reads for a later round."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,7 +107,7 @@ class Planner:
 
     @cached_property
     def places(self) -> Places:
-        tiny = crumbled(self.segments.tensors)
+        tiny = has_small_pieces(self.segments.tensors)
         return Places.of(self.parts, self.segments, self._matcher.regions, tiny)
 
     def undone(self, done: Collection[tuple[int, int]]) -> Mask:
@@ -183,8 +181,8 @@ class Planner:
         buffers: Buffers,
         unchecked: Mask,
         *,
-        keeping: Crumbs | None = None,
-        given: Crumbs | None = None,
+        keeping: SmallPieces | None = None,
+        given: SmallPieces | None = None,
     ) -> Task:
         segments = self.segments
         starts, stops = np.sort(parts.start), np.sort(parts.stop)
@@ -197,9 +195,9 @@ class Planner:
         )
         is_literal = segments.tensor[row] == LITERAL
         boxes = self._matcher.regions.boxes(starts, stops, np.zeros_like(starts))
-        copies, served, crumbs = self._matcher.copies(boxes), None, b""
+        copies, served, small_pieces = self._matcher.copies(boxes), None, b""
         if given:
-            copies, served, crumbs = given.hand_on(copies)
+            copies, served, small_pieces = given.hand_on(copies)
         keeps = keeping.claim(copies) if keeping else None
         numbers = np.flatnonzero(np.bincount(copies.source - ZEROS)) + ZEROS
         inputs = Pieces.none(2)
@@ -217,7 +215,7 @@ class Planner:
             keeps.source = place[keeps.source]
         if served:
             served.source = len(sources)
-            sources.append(MemorySource("crumbs", crumbs))
+            sources.append(MemorySource("small pieces", small_pieces))
             copies = Copies.concatenate([copies, served])
         if is_literal.any():
             literals = self._literals(row[is_literal], stretches[:, is_literal], sources)

@@ -1,6 +1,10 @@
 """Delivering shards to memory, along the same path as to files."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
+from itertools import accumulate
+
+import numpy as np
 
 from ray_reshard.core.arrays import Array, Ints
 from ray_reshard.core.shard import FileImage, Shard
@@ -10,11 +14,32 @@ from ray_reshard.planner.pacing import choose_pace
 from ray_reshard.planner.rounds import Rounds
 from ray_reshard.planner.tasks import Planner
 from ray_reshard.runtime.executor import ThreadExecutor
-from ray_reshard.runtime.kernel import CopyJob, refuse_overflow
 from ray_reshard.runtime.progress import silent
 from ray_reshard.runtime.reductions import with_reductions
 from ray_reshard.runtime.resources import Resources
-from ray_reshard.runtime.sinks import ArraySink
+from ray_reshard.runtime.task import CopyJob, refuse_overflow
+
+
+class ArraySink:
+    """Arrays of bytes that stand in for one file, in which they would follow each other."""
+
+    def __init__(self, sizes: Sequence[int]) -> None:
+        self.arrays = [np.empty(size, dtype=np.uint8) for size in sizes]
+        self._starts = list(accumulate(sizes, initial=0))
+
+    def open(self) -> "ArraySink":
+        return self
+
+    def write(self, part: int, offset: int, data: memoryview) -> str:
+        while len(data):
+            number = bisect_right(self._starts, offset) - 1
+            room = self.arrays[number][offset - self._starts[number] :][: len(data)]
+            room[:] = np.frombuffer(data[: len(room)], dtype=np.uint8)
+            data, offset = data[len(room) :], offset + len(room)
+        return ""
+
+    def close(self) -> None:
+        pass
 
 
 def read_arrays(

@@ -16,13 +16,13 @@ from ray_reshard.core.shard import FileImage, Selection, Shard
 from ray_reshard.core.sizes import MIB
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.planner.buffers import LEAST_MEMORY, Buffers
+from ray_reshard.planner.compressed import any_compressed, joined, memory_for_chunks
 from ray_reshard.planner.tasks import Pace, Planner, Task
-from ray_reshard.planner.unpacking import any_compressed, joined, memory_for_chunks
-from ray_reshard.runtime.kernel import CopyJob
+from ray_reshard.runtime.arrays import ArraySink
+from ray_reshard.runtime.decompression import DecodedChunks
 from ray_reshard.runtime.reductions import with_reductions
 from ray_reshard.runtime.resources import Resources
-from ray_reshard.runtime.sinks import ArraySink
-from ray_reshard.runtime.unpacking import Unpacked
+from ray_reshard.runtime.task import CopyJob
 
 _BATCH = 32 * MIB
 _TILE = 1 << 17
@@ -76,15 +76,15 @@ class _CompareJob:
     def __call__(self) -> tuple[int, list[tuple[int, Mismatch]]]:
         with ExitStack() as stack:
             sides = zip(*(batch.tasks for batch in self.batches), strict=True)
-            unpacked = [stack.enter_context(closing(Unpacked(tasks))) for tasks in sides]
-            found = [each for batch in self.batches for each in self._compare(batch, unpacked)]
+            decoded = [stack.enter_context(closing(DecodedChunks(tasks))) for tasks in sides]
+            found = [each for batch in self.batches for each in self._compare(batch, decoded)]
         return sum(batch.tasks[0].parts.nbytes for batch in self.batches), found
 
-    def _compare(self, batch: _Batch, unpacked: list[Unpacked]) -> list[tuple[int, Mismatch]]:
+    def _compare(self, batch: _Batch, decoded: list[DecodedChunks]) -> list[tuple[int, Mismatch]]:
         sides = []
         for side, task in enumerate(batch.tasks):
             sink = ArraySink([chunk.box.size * chunk.dtypes[side].size for chunk in batch.chunks])
-            CopyJob(task, {batch.number: sink}, checksums=False, unpacked=unpacked[side])()
+            CopyJob(task, {batch.number: sink}, checksums=False, decoded=decoded[side])()
             sides.append(sink.arrays)
         tile = min(_TILE, self.memory // 512)
         return [
@@ -178,9 +178,9 @@ def _tasks(
     planner = Planner(images, checkpoint.sources, checkpoint.predictions)
     remote = any(source.remote for source in checkpoint.sources)
     planner, _ = with_reductions(planner, resources)
-    unpacked = memory_for_chunks(memory) if any_compressed(checkpoint.sources) else 0
+    decoded = memory_for_chunks(memory) if any_compressed(checkpoint.sources) else 0
     buffers = Buffers.within(
-        memory - unpacked,
+        memory - decoded,
         1,
         remote_source=remote,
         whole_parts=False,
@@ -188,7 +188,7 @@ def _tasks(
         demand=planner.demand,
     )
     runs = planner.divide(Pace(buffers, _BATCH, concurrency=1, whole_files=True))
-    return planner.tasks(runs, replace(buffers, unpacked=unpacked))
+    return planner.tasks(runs, replace(buffers, decoded=decoded))
 
 
 def _mismatches(

@@ -16,11 +16,10 @@ from ray_reshard.planner.tasks import Pace, Planner, Task
 from ray_reshard.runtime import checksums
 from ray_reshard.runtime.computing import Errors, add_errors
 from ray_reshard.runtime.executor import Job, ThreadExecutor
-from ray_reshard.runtime.kernel import CopyJob, Outcome, refuse_overflow
 from ray_reshard.runtime.locality import Locality, divided
 from ray_reshard.runtime.reductions import with_reductions
 from ray_reshard.runtime.resources import Resources
-from ray_reshard.runtime.workspace import Workspace
+from ray_reshard.runtime.task import CopyJob, Outcome, Workspace, refuse_overflow
 from ray_reshard.storage import retries
 from ray_reshard.storage.state import Entry
 from ray_reshard.storage.store import Store, Upload

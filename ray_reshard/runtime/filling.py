@@ -13,15 +13,14 @@ from ray_reshard.core.dtypes import DTYPES, DType
 from ray_reshard.core.errors import MispredictedError
 from ray_reshard.core.sources import Reader, Rows
 from ray_reshard.kernels.casts import all_finite, cast_into, copy_into
+from ray_reshard.planner.bands import KEEP
 from ray_reshard.planner.copies import Copy
-from ray_reshard.planner.crumbs import KEEP
 from ray_reshard.planner.fills import CHECK, Fill
 from ray_reshard.planner.reads import Reads, Traffic
 from ray_reshard.planner.steps import Steps, needs_loops
 from ray_reshard.planner.tasks import Task
 from ray_reshard.runtime.computing import InputOverflowError, Results, Tiles
-from ray_reshard.runtime.handles import Handles
-from ray_reshard.runtime.lanes import Lanes
+from ray_reshard.runtime.requests import Handles, Requests
 
 _BITS = [BITS[dtype.size] for dtype in DTYPES]
 
@@ -36,7 +35,7 @@ class Filler:
     """
 
     def __init__(
-        self, task: Task, readers: Handles[Reader], lanes: Lanes, *, check_finite: bool
+        self, task: Task, readers: Handles[Reader], lanes: Requests, *, check_finite: bool
     ) -> None:
         self.task, self.readers, self.lanes, self._check_finite = task, readers, lanes, check_finite
         self.has_loops = needs_loops(task)

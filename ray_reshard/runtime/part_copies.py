@@ -19,8 +19,8 @@ from ray_reshard.planner.reads import Traffic
 from ray_reshard.planner.segments import file_of
 from ray_reshard.planner.tasks import Planner
 from ray_reshard.planner.unchanged import unchanged_runs
-from ray_reshard.runtime.kernel import Outcome
 from ray_reshard.runtime.source_checksums import SourceChecksums
+from ray_reshard.runtime.task import Outcome
 from ray_reshard.storage.objects import RefusedError
 from ray_reshard.storage.s3 import Multipart, S3Store
 from ray_reshard.storage.store import StoredFile, Upload

@@ -13,11 +13,10 @@ from ray_reshard.core.sources import MemorySource, Source
 from ray_reshard.planner.reads import Traffic
 from ray_reshard.planner.reductions import Level, fill_of, in_levels
 from ray_reshard.planner.tasks import Planner, Task
+from ray_reshard.runtime.decompression import DecodedChunks
 from ray_reshard.runtime.filling import Filler
-from ray_reshard.runtime.handles import Handles
-from ray_reshard.runtime.lanes import Lanes
+from ray_reshard.runtime.requests import Handles, Requests
 from ray_reshard.runtime.resources import Resources
-from ray_reshard.runtime.unpacking import Unpacked
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,14 +32,14 @@ class _Job:
         """Return the total of each computation, with the number of its reduction."""
         task = self.task
         with ExitStack() as stack:
-            unpacked = stack.enter_context(closing(Unpacked([task])))
-            readers = Handles(lambda n: unpacked.open(task.sources[n]))
+            decoded = stack.enter_context(closing(DecodedChunks([task])))
+            readers = Handles(lambda n: decoded.open(task.sources[n]))
             stack.callback(readers.close)
-            filler = Filler(task, readers, Lanes(task.buffers, stack), check_finite=False)
+            filler = Filler(task, readers, Requests(task.buffers, stack), check_finite=False)
             filler.fold(fill_of(task))
         totals = filler.results.totals.items()
         found = [(self.owners[int(task.numbers[place])], total) for place, total in totals]
-        return found, filler.traffic + unpacked.traffic
+        return found, filler.traffic + decoded.traffic
 
 
 def with_reductions(planner: Planner, resources: Resources) -> tuple[Planner, Traffic]:

@@ -11,7 +11,7 @@ import xxhash
 from ray_reshard.core.arrays import Ints
 from ray_reshard.planner.segments import file_of, offset_of, overlaps
 from ray_reshard.planner.steps import Steps
-from ray_reshard.runtime.handles import Handles
+from ray_reshard.runtime.requests import Handles
 from ray_reshard.storage.store import PartWriter
 
 

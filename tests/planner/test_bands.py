@@ -12,7 +12,7 @@ import ray_reshard
 from benchmarks.planning import write_llama_405b
 from ray_reshard.containers.dcp import reader as dcp_reader
 from ray_reshard.core.errors import StorageError
-from ray_reshard.planner import crumbs, pacing, parts
+from ray_reshard.planner import bands, pacing, parts
 from ray_reshard.planner.tasks import Pace
 from ray_reshard.runtime.executor import ThreadExecutor
 from tests.support.llama import files_of, save_llama
@@ -37,8 +37,8 @@ def test_layers_of_the_405b_job_keep_to_their_share_of_a_million_requests(tmp_pa
 
 @pytest.fixture
 def in_bands(monkeypatch):
-    """At a scale where a part is 3 kB. Calling it turns bands on, and lists crumbs handed on."""
-    handed_on, hand_on = [], crumbs.Crumbs.hand_on
+    """At a scale where a part is 3 kB. Calling it turns bands on, and lists what is handed on."""
+    handed_on, hand_on = [], bands.SmallPieces.hand_on
 
     def pace(planner, buffers):
         buffers = replace(buffers, step=15_000, long_gap=2048)
@@ -50,8 +50,8 @@ def in_bands(monkeypatch):
         return result
 
     monkeypatch.setattr(parts, "part_size", lambda size: 3001)
-    monkeypatch.setattr(crumbs, "_LARGEST", 16)
-    monkeypatch.setattr(crumbs.Crumbs, "hand_on", watched)
+    monkeypatch.setattr(bands, "_LARGEST_SMALL_PIECE", 16)
+    monkeypatch.setattr(bands.SmallPieces, "hand_on", watched)
     monkeypatch.setattr(dcp_reader, "MAX_CHUNKS_CHECKED_AHEAD", 0)
     return lambda: monkeypatch.setattr(pacing, "in_bands", pace) or handed_on
 
@@ -86,7 +86,7 @@ def test_bands_are_chosen_where_they_pay_and_work_across_processes(tmp_path, mon
     source = f"memory://{uuid.uuid4()}"
     ray_reshard.convert(save_file(tmp_path / "model.safetensors", tensors), source, fsdp=64)
     monkeypatch.setattr(parts, "part_size", lambda size: 8192)
-    monkeypatch.setattr(crumbs, "_LARGEST", 16)
+    monkeypatch.setattr(bands, "_LARGEST_SMALL_PIECE", 16)
     monkeypatch.setattr(ThreadExecutor, "run", pickled)
     report = ray_reshard.convert(source, tmp_path / "out", memory="1MiB")
     assert_same_bits(load_whole(tmp_path / "out"), tensors)
@@ -94,13 +94,15 @@ def test_bands_are_chosen_where_they_pay_and_work_across_processes(tmp_path, mon
     assert report.read_requests < 0.7 * ray_reshard.plan(source, memory="1MiB").read_requests
 
 
-def test_a_run_that_resumes_in_the_second_round_reads_the_crumbs(tmp_path, in_bands, monkeypatch):
+def test_a_run_that_resumes_in_the_second_round_reads_the_small_pieces(
+    tmp_path, in_bands, monkeypatch
+):
     def fail(self, copies):
         raise StorageError("The second round fails.")
 
     (tensors, source), handed_on = stored_in_ranks(tmp_path, "ranks"), in_bands()
     with monkeypatch.context() as failing:
-        failing.setattr(crumbs.Crumbs, "hand_on", fail)
+        failing.setattr(bands.SmallPieces, "hand_on", fail)
         with pytest.raises(StorageError, match="second round"):
             ray_reshard.convert(source, tmp_path / "out")
     report = ray_reshard.convert(source, tmp_path / "out")

@@ -13,7 +13,7 @@ from ray_reshard.options import Options
 from ray_reshard.pipeline import lay_out
 from ray_reshard.planner import parts
 from ray_reshard.planner.buffers import Buffers
-from ray_reshard.planner.counting import planned_traffic, traffic_of
+from ray_reshard.planner.costs import planned_traffic, traffic_of
 from ray_reshard.planner.pacing import choose_pace
 from ray_reshard.planner.parts import part_size
 from ray_reshard.planner.tasks import Pace, Planner

@@ -96,7 +96,7 @@ def test_workers_are_sent_the_package(cluster):
     with open_executor(cluster.address) as executor:
         (path,) = executor.run([job_of(lambda: sys.path)], 1)
     (sent,) = {folder for folder in path if "py_modules_files" in folder}
-    assert Path(sent, "ray_reshard/runtime/kernel.py").exists()
+    assert Path(sent, "ray_reshard/runtime/task.py").exists()
 
 
 def test_a_stalled_task_is_repeated_on_another_node_and_counts_once(cluster, tmp_path):

@@ -12,8 +12,7 @@ from ray_reshard.core.shard import FileImage, Shard
 from ray_reshard.planner.buffers import Buffers
 from ray_reshard.planner.tasks import Planner
 from ray_reshard.runtime.copying import Nowhere
-from ray_reshard.runtime.kernel import CopyJob
-from ray_reshard.runtime.workspace import allocate
+from ray_reshard.runtime.task import CopyJob, allocate
 
 MIB = 1 << 20
 

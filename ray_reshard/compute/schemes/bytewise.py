@@ -3,9 +3,17 @@
 from dataclasses import replace
 
 from ray_reshard.compute.schemes import compressed_tensors
-from ray_reshard.compute.schemes.elements import Element, Float8, Integer
 from ray_reshard.compute.schemes.module import Module
-from ray_reshard.compute.schemes.scheme import TENSOR_WIDE, MisfitError, Part, Quantised, Scheme
+from ray_reshard.compute.schemes.scheme import (
+    TENSOR_WIDE,
+    Element,
+    Float8,
+    Integer,
+    MisfitError,
+    Part,
+    Quantised,
+    Scheme,
+)
 from ray_reshard.core.arrays import Shape
 from ray_reshard.core.computed import WHOLE
 from ray_reshard.core.dtypes import BY_NAME, BYTE, DType

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from ray_reshard.compute.schemes.elements import Integer
 from ray_reshard.compute.schemes.module import Module
 from ray_reshard.compute.schemes.scheme import (
+    Integer,
     MisfitError,
     Part,
     Quantised,

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ray_reshard.compute.schemes.elements import Float8, Integer, unpack_rows
-from ray_reshard.compute.schemes.scheme import Scheme
+from ray_reshard.compute.schemes.scheme import Float8, Integer, Scheme, unpack_rows
 from ray_reshard.core.arrays import Array, Shape, Tile
 from ray_reshard.core.computed import FLOAT32, Identity, Kernel, UnfitValuesError, too_large_for
 from ray_reshard.core.dtypes import BY_NAME, BYTE

@@ -8,8 +8,7 @@ import numpy as np
 
 from ray_reshard.compute.reducers import LargestMagnitude
 from ray_reshard.compute.schemes.decoding import as_factors, block_within
-from ray_reshard.compute.schemes.elements import Integer, pack_rows
-from ray_reshard.compute.schemes.scheme import TENSOR_WIDE, Scheme
+from ray_reshard.compute.schemes.scheme import TENSOR_WIDE, Integer, Scheme, pack_rows
 from ray_reshard.core.arrays import Array, Shape, Tile
 from ray_reshard.core.computed import FLOAT32, Identity, Kernel, Loss, UnfitValuesError
 from ray_reshard.core.dtypes import BYTE

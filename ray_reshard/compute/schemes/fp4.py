@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from ray_reshard.compute.schemes.bytewise import scale_leaf
 from ray_reshard.compute.schemes.compressed_tensors import stated_weights
-from ray_reshard.compute.schemes.elements import Float4
 from ray_reshard.compute.schemes.module import Module
 from ray_reshard.compute.schemes.scheme import (
     TENSOR_WIDE,
+    Float4,
     MisfitError,
     Part,
     Quantised,

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ray_reshard.compute.schemes import awq, bytewise, compressed_tensors, fp4, gptq
+from ray_reshard.compute.schemes import bytewise, compressed_tensors, fp4, gptq_awq
 from ray_reshard.compute.schemes.module import Module
 from ray_reshard.compute.schemes.scheme import MisfitError, Quantised, UnknownSchemeError
 from ray_reshard.core.checkpoint import Checkpoint
@@ -60,7 +60,9 @@ def _recogniser(module: Module, names: list[str]) -> Callable[[Module], Quantise
         raise UnknownSchemeError(f"no known scheme stores a weight as {some_names(names)}")
 
     if "qweight" in module:
-        return {"gptq": gptq.recognise, "awq": awq.recognise}.get(str(module.method), unknown)
+        return {"gptq": gptq_awq.recognise_gptq, "awq": gptq_awq.recognise_awq}.get(
+            str(module.method), unknown
+        )
     if "weight_packed" in module:
         is_bytes = module["weight_packed"].dtype == BYTE
         return fp4.recognise_packed if is_bytes else compressed_tensors.recognise

@@ -1,20 +1,53 @@
-"""The requests of a task: as many at once as fit its bytes, few and large or many and small."""
+"""The input and output of one task: its open files, and its requests in flight."""
 
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, wait
 from contextlib import ExitStack
+from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 
 from ray_reshard.core import stopping
 from ray_reshard.planner.buffers import Buffers
 
+_MOST_OPEN = 16
+
+
+class _Closable(Protocol):
+    def close(self) -> None: ...
+
+
+H = TypeVar("H", bound=_Closable)
+
+
+class Handles(Generic[H]):
+    """Opens on first use, and closes the oldest. Each thread has its own."""
+
+    def __init__(self, open_one: Callable[[int], H]) -> None:
+        self._open = open_one
+        self._by_thread: dict[int, dict[int, H]] = {}
+
+    def __getitem__(self, number: int) -> H:
+        handles = self._by_thread.setdefault(threading.get_ident(), {})
+        if number not in handles:
+            if len(handles) == _MOST_OPEN:
+                handles.pop(next(iter(handles))).close()
+            handles[number] = self._open(number)
+        return handles[number]
+
+    def close(self) -> None:
+        with ExitStack() as stack:
+            for handles in self._by_thread.values():
+                for handle in handles.values():
+                    stack.callback(handle.close)
+
+
 _UNIT = 16 << 10
 _FREE, _TAKEN = b"\0", b"\1"
 
 
-class Lanes:
+class Requests:
     """Each request gets a slice of one buffer, which is the first free one of its size."""
 
     def __init__(self, buffers: Buffers, stack: ExitStack) -> None:

@@ -1,11 +1,14 @@
-"""GPTQ. Every part is stored inputs by outputs, and eight 4-bit inputs share a word."""
+"""GPTQ, and the GEMM form of AWQ. Both store every part inputs by outputs.
+
+In GPTQ, neighbouring inputs share a word. In AWQ, eight outputs do.
+"""
 
 from dataclasses import replace
 
 from ray_reshard.compute.schemes.compressed_tensors import WORD
-from ray_reshard.compute.schemes.elements import Integer
 from ray_reshard.compute.schemes.module import Module
 from ray_reshard.compute.schemes.scheme import (
+    Integer,
     MisfitError,
     Part,
     Quantised,
@@ -15,7 +18,7 @@ from ray_reshard.compute.schemes.scheme import (
 from ray_reshard.core.computed import WHOLE
 
 
-def recognise(module: Module) -> Quantised:
+def recognise_gptq(module: Module) -> Quantised:
     settings, words, scales = module.settings, module["qweight"], module["scales"]
     storage = str(settings.get("checkpoint_format") or settings.get("format") or "gptq").lower()
     if storage not in ("gptq", "gptq_v2") or settings.get("is_marlin_format"):
@@ -63,3 +66,29 @@ def group_size(module: Module, columns: int, groups: int) -> int:
     if not module.settings.get("dynamic") or columns % groups:
         raise MisfitError(f"its {columns} inputs are not {groups} groups of {stated}")
     return columns // groups
+
+
+_AWQ_LANES = (0, 4, 1, 5, 2, 6, 3, 7)
+
+
+def recognise_awq(module: Module) -> Quantised:
+    settings, words, scales = module.settings, module["qweight"], module["scales"]
+    version = str(settings.get("version") or settings.get("format") or "gemm").lower()
+    if version != "gemm" or settings.get("backend") == "llm-awq":
+        raise UnknownSchemeError(
+            f"it is packed for another kernel than AutoAWQ's GEMM ({version!r})"
+        )
+    if lanes_per_word(module) != len(_AWQ_LANES):
+        raise UnknownSchemeError("its codes do not have 4 bits")
+    shape = (words.shape[1] * len(_AWQ_LANES), words.shape[0])
+    group = group_size(module, shape[1], scales.shape[0])
+    scheme = Scheme(
+        "AWQ",
+        Integer(4),
+        Part("qweight", WORD, (len(_AWQ_LANES), 1), transposed=True),
+        Part("scales", scales.dtype, (1, group), transposed=True),
+        Part("qzeros", WORD, (len(_AWQ_LANES), group), transposed=True),
+        lanes=_AWQ_LANES,
+        symmetric=not settings.get("zero_point", True),
+    )
+    return module.quantised(scheme, shape)

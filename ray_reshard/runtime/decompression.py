@@ -16,22 +16,22 @@ from ray_reshard.core.dtypes import SIZE_BY_CODE
 from ray_reshard.core.errors import StorageError
 from ray_reshard.core.sizes import MIB
 from ray_reshard.core.sources import MemorySource, Reader, Source
+from ray_reshard.planner.compressed import any_compressed, chunks_behind, reaches, request_size
 from ray_reshard.planner.reads import Traffic
 from ray_reshard.planner.segments import file_of, offset_of
 from ray_reshard.planner.tasks import Task
-from ray_reshard.planner.unpacking import any_compressed, chunks_behind, reaches, request_size
 
 # A decoder's window and its buffers, beside one request.
 _DECODER = 4 * MIB
 
 
-class Unpacked:
+class DecodedChunks:
     """Opens the sources of some tasks, which run one after the other and have like buffers."""
 
     def __init__(self, tasks: Sequence[Task]) -> None:
         buffers = tasks[0].buffers
         self._request = request_size(buffers)
-        self._room = buffers.unpacked - buffers.lanes * (self._request + _DECODER)
+        self._room = buffers.decoded - buffers.lanes * (self._request + _DECODER)
         self._chunks: dict[Compressed, _Chunk] = {}
         # For each target file, a heap of where a chunk is last used. And each chunk's entries.
         self._last_uses: defaultdict[int, list[tuple[int, int, Compressed]]] = defaultdict(list)
@@ -106,7 +106,7 @@ class Unpacked:
 
 
 class _Chunk:
-    def __init__(self, owner: Unpacked, source: Compressed) -> None:
+    def __init__(self, owner: DecodedChunks, source: Compressed) -> None:
         self._owner, self._source, self._lock = owner, source, threading.Lock()
         self.reach = 0
         self.place: memoryview | int | None = None

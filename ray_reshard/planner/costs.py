@@ -1,22 +1,58 @@
-"""What a plan will cost, as plain arithmetic."""
+"""What a plan will cost, without running it: its reads, its peak memory and its time."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby, islice
 from typing import Literal
 
 import numpy as np
 
 from ray_reshard.core.checkpoint import Checkpoint
-from ray_reshard.core.computed import Computation
-from ray_reshard.core.sizes import KIB, MIB
+from ray_reshard.core.computed import Computation, Reduction
+from ray_reshard.core.sizes import GIB, KIB, MIB
 from ray_reshard.core.sources import Source
 from ray_reshard.core.tensor import Pieces
-from ray_reshard.planner import crumbs
+from ray_reshard.planner.bands import memory_for_small_pieces
+from ray_reshard.planner.buffers import Buffers
+from ray_reshard.planner.compressed import any_compressed, stored_reads
+from ray_reshard.planner.copies import Copies
+from ray_reshard.planner.fills import checks_of
 from ray_reshard.planner.parts import Parts
-from ray_reshard.planner.reads import Traffic
-from ray_reshard.planner.steps import MUCH
-from ray_reshard.planner.tasks import Pace, Planner
+from ray_reshard.planner.reads import Traffic, coalesce
+from ray_reshard.planner.steps import MUCH, steps_of, transposes_much
+from ray_reshard.planner.tasks import Pace, Planner, Task
+
+_TASKS_AT_ONCE = 12
+
+
+def traffic_of(tasks: Iterable[Task]) -> Traffic:
+    traffic = Traffic()
+    for task in tasks:
+        traffic += sum((steps.fill.all_traffic() for steps in steps_of(task)), stored_reads(task))
+    return traffic
+
+
+def planned_traffic(planner: Planner, runs: Sequence[Parts], buffers: Buffers) -> Traffic:
+    """Exact, but for tasks that stream between local files: each counts as if it were one step.
+
+    Those need not be built, since only where they read matters, not where they write.
+    """
+    if buffers.remote or buffers.computing or any_compressed(planner.sources):
+        return traffic_of(planner.tasks(runs, buffers))
+    traffic, unchecked = Traffic(), planner.unchecked()
+    for first in range(0, len(runs), _TASKS_AT_ONCE):
+        batch = runs[first : first + _TASKS_AT_ONCE]
+        copies = planner.reading(batch)
+        if transposes_much(copies):
+            traffic += traffic_of(planner.task(parts, buffers, unchecked) for parts in batch)
+        elif len(copies):
+            rows, tasks = planner.claim(copies, unchecked)
+            if len(rows):
+                copies = Copies.concatenate([copies, checks_of(planner.predicted, rows, tasks)])
+            reads = coalesce(copies, replace(buffers, fetch=GIB))
+            traffic += reads.traffic(planner.is_stored)
+    return traffic
+
 
 # Python with numpy and pyarrow; and the clients of a remote store or of Ray, each.
 _LIBRARIES = 128 * MIB
@@ -98,13 +134,18 @@ def peak_memory(
     wanted = sum(len(tensor.pieces) for tensor in segments.tensors)
     wanted += 2 * _input_pieces(planner.computations)
     metadata = min(held, (stored + wanted + len(segments.items)) * _PER_PIECE)
-    tables = copies * _PER_COPY + _TILE_TABLES * (planner.demand.depth if planner.demand else 0)
-    tasks = max(each.concurrency * (tables + each.buffers.total) for each in paces)
+    tasks = max(each.concurrency * _task_memory(each.buffers, copies) for each in paces)
     progress = (len(segments.items) + len(planner.parts)) * _PER_STRETCH
-    progress += crumbs.memory_for(segments.tensors) if pace.bands else 0
+    progress += memory_for_small_pieces(segments.tensors) if pace.bands else 0
+    progress += 2 * sum(s.size for s in planner.sources if isinstance(s, Reduction))
     libraries = _LIBRARIES + _CLIENT * (pace.buffers.remote + ray)
     libraries += _COMPILER * _needs_loops(planner, pace)
     return libraries + metadata + progress + tasks
+
+
+def _task_memory(buffers: Buffers, copies: int) -> int:
+    levels = buffers.computing.depth if buffers.computing else 0
+    return buffers.total + copies * _PER_COPY + levels * _TILE_TABLES
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -1,9 +1,12 @@
-"""The one task function: fill a buffer, checksum it and write it, step by step."""
+"""Running one task: fill a buffer, checksum it and write it, step by step."""
 
+import threading
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import Protocol
+
+import numpy as np
 
 from ray_reshard.core.arrays import Ints, ints
 from ray_reshard.core.computed import too_large_for
@@ -13,13 +16,36 @@ from ray_reshard.planner.reads import Traffic
 from ray_reshard.planner.steps import Steps, steps_of
 from ray_reshard.planner.tasks import Planner, Task
 from ray_reshard.runtime.computing import Errors
+from ray_reshard.runtime.decompression import DecodedChunks
 from ray_reshard.runtime.filling import Filler
-from ray_reshard.runtime.handles import Handles
-from ray_reshard.runtime.lanes import Lanes
-from ray_reshard.runtime.unpacking import Unpacked
-from ray_reshard.runtime.workspace import Workspace
+from ray_reshard.runtime.requests import Handles, Requests
 from ray_reshard.runtime.writing import Backlog, Output, blocks_by_step
 from ray_reshard.storage.store import PartWriter
+
+
+def allocate(size: int) -> memoryview:
+    return np.empty(size, dtype=np.uint8).data
+
+
+class Workspace:
+    """Another process gets an empty one."""
+
+    def __init__(self) -> None:
+        self.busy_files: set[int] = set()
+        """Those being written just now, as a hint."""
+        self._thread = threading.local()
+
+    def __reduce__(self) -> tuple[type["Workspace"], tuple[()]]:
+        return Workspace, ()
+
+    def buffer(self, size: int) -> memoryview:
+        """Return this thread's buffer again, since new pages cost as much as copying into them."""
+        if len(getattr(self._thread, "buffer", b"")) < size:
+            self._thread.buffer = b""  # Freed before the larger one is made.
+            self._thread.buffer = allocate(size)
+        buffer: memoryview = self._thread.buffer
+        return buffer[:size]
+
 
 _STEPS_AHEAD = 4
 
@@ -32,7 +58,7 @@ class Sink(Protocol):
 
 @dataclass(slots=True)
 class Outcome:
-    """All that a task returns. No weights travel back but crumbs."""
+    """All that a task returns. No weights travel back but small_pieces."""
 
     stretches: Ints
     checksums: list[int] = field(default_factory=list)
@@ -45,7 +71,7 @@ class Outcome:
     not_finite: set[int] = field(default_factory=set)
     errors: Errors = field(default_factory=dict)
     kept: dict[int, bytes] = field(default_factory=dict)
-    """Crumbs, for the tasks of a later round."""
+    """Small pieces, for the tasks of a later round."""
 
 
 def refuse_overflow(outcome: Outcome, planner: Planner) -> None:
@@ -65,7 +91,7 @@ class CopyJob:
     in_order: bool = False
     """Whether the sinks take one write at a time, from start to end."""
     workspace: Workspace = field(default_factory=Workspace)
-    unpacked: Unpacked | None = None
+    decoded: DecodedChunks | None = None
     """Given if the task shares decoded chunks with those around it."""
 
     @property
@@ -74,16 +100,16 @@ class CopyJob:
 
     def __call__(self) -> Outcome:
         with ExitStack() as stack:
-            return _Kernel(self, stack).run()
+            return _TaskRun(self, stack).run()
 
 
-class _Kernel:
+class _TaskRun:
     def __init__(self, job: CopyJob, stack: ExitStack) -> None:
         self._job, task = job, job.task
-        unpacked = job.unpacked or stack.enter_context(closing(Unpacked([task])))
-        readers = stack.enter_context(closing(Handles(lambda n: unpacked.open(task.sources[n]))))
+        decoded = job.decoded or stack.enter_context(closing(DecodedChunks([task])))
+        readers = stack.enter_context(closing(Handles(lambda n: decoded.open(task.sources[n]))))
         writers = stack.enter_context(closing(Handles(lambda n: job.sinks[n].open())))
-        self._unpacked, self._lanes = unpacked, Lanes(task.buffers, stack)
+        self._decoded, self._lanes = decoded, Requests(task.buffers, stack)
         self._filler = Filler(task, readers, self._lanes, check_finite=job.check_finite)
         self._output = Output(writers, checksums=job.checksums)
 
@@ -96,7 +122,7 @@ class _Kernel:
             self._output.checksums(),
             self._output.receipts,
             task.parts.nbytes,
-            filler.traffic + self._unpacked.traffic,
+            filler.traffic + self._decoded.traffic,
             filler.overflowed,
             filler.not_finite,
             filler.results.errors,
@@ -114,7 +140,7 @@ class _Kernel:
         for step, blocks in enumerate(blocks_by_step(steps, task.stretches)):
             fill(step, backlog.buffer)
             for block in blocks:
-                self._unpacked.filled(block.file, block.offset + block.length)
+                self._decoded.filled(block.file, block.offset + block.length)
             if self._job.in_order:
                 for block in blocks:
                     self._output.write(backlog.buffer, block)
