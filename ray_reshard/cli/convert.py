@@ -1,34 +1,48 @@
-"""`ray-reshard convert`."""
+"""The commands that plan or write a target: `convert`, `average` and `plan`."""
 
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from ray_reshard.cli import options
-from ray_reshard.cli.importing import importing
 from ray_reshard.cli.interrupts import resumable
-from ray_reshard.cli.output import echo, echo_json, echo_table
+from ray_reshard.cli.output import echo, echo_json, echo_table, importing
 from ray_reshard.core.errors import some_names
 from ray_reshard.core.sizes import counted, format_size
 
 if TYPE_CHECKING:
+    from ray_reshard.api.plan import Plan
     from ray_reshard.target.conversion import Report
 
+
 _WORST = 5
-_EXAMPLES = """\b
+_CONVERT_EXAMPLES = """\b
 Examples:
   ray-reshard convert llama-70b tp8 --tp 8 --pp 2
   ray-reshard convert s3://runs/step_900 final --to hf --dtype bf16
   ray-reshard convert shards merged --source-layout layout.yaml
 """
 
+_AVERAGE_EXAMPLES = """\b
+Examples:
+  ray-reshard average step_800 step_900 step_1000 final --to hf
+  ray-reshard average base tuned blend --weights 0.3,0.7
+"""
 
-@click.command(cls=options.Grouped, epilog=_EXAMPLES)
+_PLAN_EXAMPLES = """\b
+Examples:
+  ray-reshard plan llama-70b --tp 8 --explain
+  ray-reshard plan s3://runs/step_900 --tp 8 --nodes 16 --bandwidth 25Gbit/s
+"""
+
+
+@click.command(cls=options.Grouped, epilog=_CONVERT_EXAMPLES)
 @options.location("src")
 @options.location("dst")
 @options.declared("Target", "Source", "Tensors", "Safety", "Nodes", "Running")
 @options.as_json
-def command(as_json: bool, **arguments: Any) -> None:
+def convert_command(as_json: bool, **arguments: Any) -> None:
     """Write SRC to the folder DST in another layout or format.
 
     Both are paths or URLs (s3://, gs://, az://, nodes://, and as a source hf://). SRC's format
@@ -70,3 +84,102 @@ def show(report: "Report", *, as_json: bool) -> None:
             f"{median:.2%}. The worst (--json has all):"
         )
         echo_table([(f"  {name}", f"{error:.2%}") for name, error in [*errors.items()][:_WORST]])
+
+
+def _numbers(context: click.Context, parameter: click.Parameter, text: str | None) -> object:
+    try:
+        return None if text is None else [float(number) for number in text.split(",")]
+    except ValueError:
+        raise click.BadParameter("Give numbers with commas between them: 1,2,1") from None
+
+
+@click.command(cls=options.Grouped, epilog=_AVERAGE_EXAMPLES)
+@click.argument("sources", metavar="SRC SRC...", nargs=-1, type=click.Path(readable=False))
+@options.location("dst")
+@click.option("--weights", metavar="A,B,...", callback=_numbers, help="Each source's share.")
+@click.option("--plan", "only_plan", is_flag=True, help="Show the cost, and write nothing.")
+@options.declared("Target", "Source", "Tensors", "Safety", "Nodes", "Running")
+@options.as_json
+def average_command(as_json: bool, only_plan: bool, **arguments: Any) -> None:
+    """Write the mean of checkpoints to the folder DST.
+
+    They may have any formats and layouts. The options are those of convert.
+    """
+    if only_plan:
+        from ray_reshard.api.plan import plan
+
+        for name in ("check_replicas", "check_finite"):
+            del arguments[name]
+        _show_plan(plan(arguments.pop("sources"), **arguments), as_json=as_json)
+        return
+    with importing():
+        from ray_reshard.api.convert import average
+
+    with resumable():
+        report = average(**arguments, progress=True)
+    show(report, as_json=as_json)
+
+
+@click.command(cls=options.Grouped, epilog=_PLAN_EXAMPLES)
+@options.location("src")
+@options.location("dst", required=False)
+@options.declared("Target", "Source", "Tensors", "overwrite", "Nodes", "Running")
+@click.option("--explain", is_flag=True, help="Show the collectives that would do the same.")
+@options.path_option("--html", "Draw the plan on one self-contained page.")
+@click.option("--nodes", type=click.IntRange(min=1), metavar="N", help="Estimate for N nodes.")
+@click.option("--bandwidth", metavar="RATE", help="Of one node, as 1GB/s or 25Gbit/s.")
+@options.as_json
+def plan_command(as_json: bool, **arguments: Any) -> None:
+    """Show what a conversion would read, write and hold.
+
+    Only metadata is read. DST is not changed.
+    """
+    with importing():
+        from ray_reshard.api.plan import plan
+
+    _show_plan(plan(**arguments), as_json=as_json)
+
+
+def _show_plan(result: "Plan", *, as_json: bool) -> None:
+    if as_json:
+        echo_json(result)
+        return
+    echo_table(_rows(result))
+    if result.steps is not None:
+        from ray_reshard.report.explain import describe
+
+        echo(f"\n{describe(result.steps)}")
+
+
+def _rows(result: "Plan") -> list[tuple[str, str]]:
+    from ray_reshard.core.mesh import Mesh
+
+    def traffic(nbytes: int, requests: int) -> str:
+        return f"{format_size(nbytes)} ({nbytes:,} bytes) in {counted(requests, 'request')}"
+
+    peak, buffers = format_size(result.peak_memory_bytes), format_size(result.buffer_bytes)
+    rows = [
+        ("source", f"{result.source} ({result.source_format})"),
+        ("target", f"{result.format}, {Mesh.of(result.mesh)}, {counted(result.files, 'file')}"),
+        ("tensors", f"{result.tensors:,}"),
+        ("optimizer", str(result.optimizer)),
+        ("read", traffic(result.bytes_to_read, result.read_requests)),
+        ("write", traffic(result.bytes_to_write, result.write_requests)),
+        ("tasks", f"{result.tasks:,}"),
+        ("peak memory", f"at most {peak} in one process, {buffers} of it buffers"),
+    ]
+    if result.first_pass_bytes:
+        first = f"{format_size(result.first_pass_bytes)} of that, for scales of whole tensors"
+        rows.insert(4, ("first pass", first))
+    for label, paths in (("--overwrite removes", result.removed), ("stays in DST", result.kept)):
+        if paths:
+            rows.append((label, some_names(paths, most=20)))
+    if estimate := result.estimate:
+        cluster = f"{counted(estimate.nodes, 'node')} at {format_size(estimate.bandwidth)}/s"
+        time = timedelta(seconds=round(estimate.seconds))
+        rows.append(("estimate", f"{time} on {cluster}; bottleneck: {estimate.bottleneck}"))
+        if estimate.request_dollars:
+            least = timedelta(seconds=round(estimate.store_seconds))
+            price = f"${estimate.request_dollars:,.2f} at S3's prices"
+            rows.append(("requests", f"at least {least} at the rate of one S3 prefix; {price}"))
+    return rows

@@ -10,19 +10,14 @@ from ray_reshard import __version__
 from ray_reshard.cli.output import MessageHandler, printable
 from ray_reshard.core.errors import ReshardError, UsageError
 
-_COMMANDS = [
-    "convert",
-    "average",
-    "plan",
-    "inspect",
-    "diff",
-    "verify",
-    "clean",
-    "layouts",
-    "models",
-    "run",
-]
-
+# The module of each command, in the order of the help.
+_COMMANDS = {
+    **dict.fromkeys(("convert", "average", "plan"), "convert"),
+    "inspect": "inspect",
+    **dict.fromkeys(("diff", "verify", "clean"), "verify"),
+    **dict.fromkeys(("layouts", "models"), "inspect"),
+    "run": "run",
+}
 _EXAMPLES = """\b
 Examples:
   ray-reshard convert hf://HuggingFaceTB/SmolLM2-135M-Instruct tp3 --tp 3
@@ -35,15 +30,16 @@ Exit status: 0 done or equal, 1 failed or different, 2 wrong usage.
 
 
 class _Program(click.Group):
-    """Each command is the `command` of the module of its name, imported when it is used."""
+    """The group of commands, each of which is imported only when it is used."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return _COMMANDS
+        return [*_COMMANDS]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        command: click.Command = import_module(f"{__package__}.{cmd_name}").command
+        module = import_module(f"{__package__}.{_COMMANDS[cmd_name]}")
+        command: click.Command = getattr(module, f"{cmd_name}_command")
         command.name = cmd_name
         return command
 

@@ -1,7 +1,9 @@
-"""Text and JSON for people and scripts."""
+"""What the commands share: importing the library late, and printing text and JSON."""
 
+import gc
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import click
 import msgspec
@@ -39,3 +41,14 @@ class MessageHandler(logging.Handler):
         if message not in self._shown:
             self._shown.add(message)
             click.echo(f"{record.levelname.capitalize()}: {printable(message)}", err=True)
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Modules live until the end, so the collector need not scan them, now or at exit."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

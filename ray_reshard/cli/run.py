@@ -10,8 +10,7 @@ import click
 import msgspec
 
 from ray_reshard.cli import interrupts, options
-from ray_reshard.cli.importing import importing
-from ray_reshard.cli.output import echo, echo_json
+from ray_reshard.cli.output import echo, echo_json, importing
 from ray_reshard.core.durations import parse_duration
 from ray_reshard.core.errors import UsageError
 from ray_reshard.core.sizes import format_size
@@ -21,7 +20,7 @@ if TYPE_CHECKING:
     from ray_reshard.jobs.report import RunReport
     from ray_reshard.jobs.run import Runner
 
-_EXAMPLES = """\b
+_RUN_EXAMPLES = """\b
 Examples:
   ray-reshard run configs/nightly.yaml
   ray-reshard run configs/training-to-serving.yaml --watch 5m
@@ -37,7 +36,7 @@ def _seconds(ctx: click.Context, param: click.Parameter, text: str | None) -> fl
     raise click.BadParameter(f"{text!r} is no interval. Write it like 30s, 5m or 1h.")
 
 
-@click.command(cls=options.Command, epilog=_EXAMPLES)
+@click.command(cls=options.Command, epilog=_RUN_EXAMPLES)
 @options.location("job")
 @click.option(
     "--watch",
@@ -47,7 +46,7 @@ def _seconds(ctx: click.Context, param: click.Parameter, text: str | None) -> fl
 )
 @options.as_json
 @click.pass_context
-def command(ctx: click.Context, job: str, watch: float | None, as_json: bool) -> None:
+def run_command(ctx: click.Context, job: str, watch: float | None, as_json: bool) -> None:
     """Convert the checkpoints that the file JOB selects, unless that is done already.
 
     Logs are JSON lines on stderr. A checkpoint that is still being written is left for the next

@@ -1,16 +1,16 @@
-"""`ray-reshard verify`."""
+"""The commands that check or tidy a result: `verify`, `clean` and `diff`."""
 
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from ray_reshard.cli import options
-from ray_reshard.cli.importing import importing
-from ray_reshard.cli.output import echo, echo_json
+from ray_reshard.cli.output import echo, echo_json, importing
 from ray_reshard.core.sizes import counted, format_size
 
 if TYPE_CHECKING:
     from ray_reshard.target.verify import Damage
+
 
 _MOST_LINES = 50
 
@@ -21,7 +21,7 @@ _MOST_LINES = 50
 @options.location("dst")
 @options.declared("Running")
 @options.as_json
-def command(as_json: bool, **arguments: Any) -> None:
+def verify_command(as_json: bool, **arguments: Any) -> None:
     """Read DST again, against the checksums that convert made.
 
     Exit status 1 if any byte differs, with the file and the tensor.
@@ -50,3 +50,61 @@ def _line(damage: "Damage") -> str:
     what = "the file's own structure" if damage.tensor is None else f"tensor {damage.tensor!r}"
     last = damage.offset + damage.length - 1
     return f"{damage.file}: {damage.problem} in {what}, within bytes {damage.offset:,} to {last:,}."
+
+
+@click.command(cls=options.Command, epilog="Example:  ray-reshard clean s3://models/final")
+@options.location("dst")
+@options.declared("ray", "retry_for")
+@options.as_json
+def clean_command(dst: str, ray: str | None, retry_for: str | None, as_json: bool) -> None:
+    """Remove an unfinished run from DST, and abort its uploads.
+
+    A whole checkpoint, other files and other people's uploads stay.
+    """
+    with importing():
+        from ray_reshard.api.verify import clean
+
+    removed = clean(dst, ray=ray, retry_for=retry_for)
+    if as_json:
+        echo_json({"target": dst, "removed": removed})
+    else:
+        echo(
+            f"Removed the unfinished run in {dst}." if removed else f"{dst} has no unfinished run."
+        )
+
+
+@click.command(
+    cls=options.Command,
+    epilog="\b\nExample:\n  ray-reshard diff llama-70b s3://serve/tp8 --atol 1e-3",
+)
+@options.location("a")
+@options.location("b")
+@click.option("--atol", type=float, help="Allow |a - b| <= atol + rtol * |b|, and other dtypes.")
+@click.option("--rtol", type=float, help="See --atol.")
+@options.path_option("--a-layout", "How A's bare files of ranks are cut.")
+@options.path_option("--b-layout", "How B's bare files of ranks are cut.")
+@click.option("--dequantize", is_flag=True, help="Compare what quantised weights mean.")
+@options.declared("quantize", "adapter", "merge_lora", "Running")
+@options.as_json
+def diff_command(as_json: bool, **arguments: Any) -> None:
+    """Compare two checkpoints, tensor by tensor.
+
+    They may have any formats and layouts. The exit status is 1 if they differ.
+    --quantize, --adapter and --merge-lora change A first, as convert would.
+    """
+    with importing():
+        from ray_reshard.api.diff import diff
+
+    result = diff(**arguments, progress=True)
+    tensors = counted(result.tensors, "tensor")
+    if as_json:
+        echo_json(result)
+    elif result.equal:
+        exact = arguments["atol"] is None and arguments["rtol"] is None
+        how = "bit for bit" if exact else "within the tolerance"
+        echo(f"Equal {how}: {tensors}, {format_size(result.bytes)}.")
+    else:
+        for difference in result.differences:
+            echo(f"{difference.tensor}: {difference.description}")
+        echo(f"Different: {len(result.differences):,} of {tensors}.")
+    raise click.exceptions.Exit(0 if result.equal else 1)

@@ -1,40 +1,74 @@
-"""From a job file to its source and targets, with every mistake found before any work."""
+"""The job file: its types, its variables, and every mistake that can be found before any work.
+
+docs/jobs.md describes each key.
+"""
 
 import os
 import posixpath
 import re
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 import xxhash
 
+from ray_reshard.core import limits
 from ray_reshard.core.documents import MAX_YAML_BYTES, check_document, load_yaml
 from ray_reshard.core.errors import ReshardError, UsageError, some_names
 from ray_reshard.frameworks.registry import writer_named
-from ray_reshard.jobs.spec import JobSpec, Selection, TargetSpec
-from ray_reshard.jobs.steps import STEP, Step
-from ray_reshard.jobs.variables import substitute
+from ray_reshard.jobs.steps import STEP, SavedStep
 from ray_reshard.ops.casting import parse_dtype
 from ray_reshard.ops.spec import parse_transforms
 from ray_reshard.options import DECLARED, Options
+from ray_reshard.sharding.spec import Count, Strict
 from ray_reshard.stages.reading import given_family
 from ray_reshard.storage.urls import PathOrUrl, find_file
 
+Location = Annotated[str, msgspec.Meta(min_length=1)]
+
+
+# YAML's aliases let a small file hold any number of values.
+_MAX_VALUES = 100_000
+_REFERENCE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_]\w*)\})?")
+
+
+class Every(Strict, frozen=True):
+    """The steps that are divisible by a number."""
+
+    every: Count
+
+
+StepSelection = Literal["latest", "all"] | Every
+
+
+class TargetSpec(Options, frozen=True, kw_only=True):
+    """A folder to write, and the options of convert that hold for it alone."""
+
+    path: Location
+
+
+class JobSpec(Options, frozen=True, kw_only=True):
+    """A source, its targets, and the options of convert that hold for all of them."""
+
+    source: Location
+    select: StepSelection = "latest"
+    average: Count = 1
+    targets: Annotated[list[TargetSpec], msgspec.Meta(min_length=1)]
+
 
 @dataclass(frozen=True, slots=True)
-class Target:
+class JobTarget:
     """`place` counts from 0 in the job's list. The path and the options may hold `{step}`."""
 
     place: int
     path: str
     options: Options
 
-    def at(self, step: Step) -> "Target":
+    def at(self, step: SavedStep) -> "JobTarget":
         files = {key: step.fill(file) for key, file in self.options.files.items()}
         options = msgspec.structs.replace(self.options, **files)
-        return Target(self.place, step.fill(self.path), options)
+        return JobTarget(self.place, step.fill(self.path), options)
 
     @property
     def options_hash(self) -> str:
@@ -45,16 +79,16 @@ class Target:
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
+class JobFile:
     name: str
     source: str
-    select: Selection
-    targets: list[Target]
+    select: StepSelection
+    targets: list[JobTarget]
     average: int = 1
     """How many steps, up to the selected one, make each result."""
 
 
-def read_job(location: PathOrUrl) -> Job:
+def read_job(location: PathOrUrl) -> JobFile:
     file = find_file(location, "The job")
     document = load_yaml(file.read_all(MAX_YAML_BYTES), file.url, UsageError)
     document = substitute(document, file.url)
@@ -67,7 +101,7 @@ def read_job(location: PathOrUrl) -> Job:
             _target(place, spec, target, document["targets"][place], folder)
             for place, target in enumerate(spec.targets)
         ]
-        job = Job(
+        job = JobFile(
             posixpath.splitext(file.name)[0],
             _from(folder, spec.source),
             spec.select,
@@ -83,13 +117,13 @@ def read_job(location: PathOrUrl) -> Job:
 
 def _target(
     place: int, job: JobSpec, target: TargetSpec, written: dict[str, Any], folder: str
-) -> Target:
+) -> JobTarget:
     """A key that is `written` in the target takes the place of the job's, even as null."""
     keys = Options.__struct_fields__
     options = Options(**{key: getattr(target if key in written else job, key) for key in keys})
     _refuse_meaningless(options)
     files = {key: _from(folder, file) for key, file in options.files.items()}
-    return Target(place, _from(folder, target.path), msgspec.structs.replace(options, **files))
+    return JobTarget(place, _from(folder, target.path), msgspec.structs.replace(options, **files))
 
 
 def _refuse_meaningless(options: Options) -> None:
@@ -113,7 +147,7 @@ def _from(folder: str, location: str) -> str:
     return path if posixpath.isabs(location) else protocol + separator + path
 
 
-def _check_steps(job: Job) -> None:
+def _check_steps(job: JobFile) -> None:
     if re.match(r"[^/]+://[^/]*\{", job.source):
         raise UsageError(f"{STEP} is in the source's bucket or host. It must be in the path.")
     paths = [path for t in job.targets for path in (t.path, *t.options.files.values())]
@@ -136,7 +170,7 @@ def _check_steps(job: Job) -> None:
             )
 
 
-def _check_targets(targets: list[Target]) -> None:
+def _check_targets(targets: list[JobTarget]) -> None:
     places = Counter((target.path, repr(target.options.target_storage)) for target in targets)
     if max(places.values()) > 1:
         raise UsageError("two targets have the same path. Give each its own folder.")
@@ -146,3 +180,39 @@ def _check_targets(targets: list[Target]) -> None:
             f"the targets name the Ray clusters {some_names(clusters)}, and a run joins only "
             "one. Make a job for each."
         )
+
+
+def substitute(document: Any, origin: str) -> Any:
+    unset: dict[str, None] = {}
+    seen = 0
+
+    def value_of(reference: re.Match[str]) -> str:
+        if reference[0] == "$${":
+            return "${"
+        if reference[1] is None:
+            raise UsageError(
+                f"{origin} has a '${{' that is not of the form ${{NAME}}. There are no defaults "
+                "or other shell forms. Write '$${' for the characters themselves."
+            )
+        if not (value := os.environ.get(reference[1], "")):
+            unset[reference[1]] = None
+        return value
+
+    def filled(node: Any, depth: int) -> Any:
+        nonlocal seen
+        seen += 1
+        limits.require_at_most(seen, _MAX_VALUES, "values or more", origin)
+        limits.require_at_most(depth, limits.MAX_NESTING, "levels of nesting or more", origin)
+        if isinstance(node, dict):
+            return {key: filled(value, depth + 1) for key, value in node.items()}
+        if isinstance(node, list):
+            return [filled(value, depth + 1) for value in node]
+        return _REFERENCE.sub(value_of, node) if isinstance(node, str) else node
+
+    result = filled(document, 0)
+    if unset:
+        raise UsageError(
+            f"{origin} needs {some_names(unset, 20)} from the environment, where it is unset or "
+            "empty. Set it for the process that runs the job."
+        )
+    return result

@@ -5,8 +5,8 @@ Ray puts `ray_` before each name. No label holds a path.
 
 from ray.util.metrics import Counter, Gauge
 
-from ray_reshard.jobs.job import Target
-from ray_reshard.jobs.report import COUNTS, Outcome
+from ray_reshard.jobs.job import JobTarget
+from ray_reshard.jobs.report import COUNTS, StepOutcome
 
 _LABELS = ("job_file", "target", "format")
 
@@ -27,10 +27,10 @@ class Metrics:
         self._last_step = Gauge("reshard_last_step", "The step converted last.", _LABELS)
         self._bytes_left = Gauge("reshard_bytes_left", "Of the running conversion.", _LABELS)
 
-    def set_bytes_left(self, target: Target, count: int) -> None:
+    def set_bytes_left(self, target: JobTarget, count: int) -> None:
         self._bytes_left.set(count, self._labels(target))
 
-    def record(self, target: Target, outcome: Outcome) -> None:
+    def record(self, target: JobTarget, outcome: StepOutcome) -> None:
         labels = self._labels(target)
         self._conversions.inc(1, {**labels, "status": outcome.status})
         self.set_bytes_left(target, 0)
@@ -46,6 +46,6 @@ class Metrics:
         if outcome.step is not None:
             self._last_step.set(outcome.step, labels)
 
-    def _labels(self, target: Target) -> dict[str, str]:
+    def _labels(self, target: JobTarget) -> dict[str, str]:
         values = (self._job, str(target.place), target.options.format.lower())
         return dict(zip(_LABELS, values, strict=True))

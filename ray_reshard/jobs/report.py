@@ -12,7 +12,7 @@ COUNTS = ("bytes_read", "bytes_written", "read_requests", "write_requests", "ret
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Outcome:
+class StepOutcome:
     """What became of one target of one step. `target` is None if no steps could be listed."""
 
     status: Status
@@ -40,10 +40,10 @@ class RunReport:
     write_requests: int
     retries: int
     stages: dict[str, float]
-    outcomes: list[Outcome]
+    outcomes: list[StepOutcome]
 
 
-def summarize(job: str, outcomes: list[Outcome], seconds: float) -> RunReport:
+def summarize(job: str, outcomes: list[StepOutcome], seconds: float) -> RunReport:
     statuses = Counter(outcome.status for outcome in outcomes)
     conversions = [outcome.conversion for outcome in outcomes if outcome.conversion]
     stages: defaultdict[str, float] = defaultdict(float)

@@ -6,18 +6,17 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 import xxhash
 
 from ray_reshard.core.errors import IncompleteCheckpointError, ReshardError
-from ray_reshard.jobs.cluster import Cluster
-from ray_reshard.jobs.job import Job, Target, read_job
-from ray_reshard.jobs.logs import log_event
-from ray_reshard.jobs.report import Outcome, RunReport, Status, summarize
-from ray_reshard.jobs.secrets import Secrets, public_url
-from ray_reshard.jobs.spec import Every
-from ray_reshard.jobs.steps import STEP, Step, find_steps, listing_of
+from ray_reshard.jobs.job import Every, JobFile, JobTarget, read_job
+from ray_reshard.jobs.logs import Secrets, log_event, public_url
+from ray_reshard.jobs.report import RunReport, Status, StepOutcome, summarize
+from ray_reshard.jobs.steps import STEP, SavedStep, find_steps, listing_of
 from ray_reshard.running import is_on_nodes, reaching
+from ray_reshard.runtime.executor import open_executor
 from ray_reshard.runtime.progress import Advance
 from ray_reshard.storage import patience
 from ray_reshard.storage.holder import ClaimedError
@@ -26,6 +25,10 @@ from ray_reshard.storage.urls import PathOrUrl, locate
 from ray_reshard.target.conversion import Report, run_conversion
 from ray_reshard.target.earlier_runs import LaterStepError
 from ray_reshard.target.folder import finished_receipt
+
+if TYPE_CHECKING:
+    from ray_reshard.jobs.metrics import Metrics
+
 
 _PROGRESS_SECONDS = 10.0
 _LEVELS: dict[Status, int] = {"failed": logging.ERROR, "unfinished": logging.WARNING}
@@ -46,10 +49,10 @@ def run(job: PathOrUrl) -> RunReport:
 class Runner:
     """Makes passes over a job. `stack` holds the connection to Ray between them."""
 
-    def __init__(self, job: Job, stack: ExitStack) -> None:
-        self._job, self._cluster = job, Cluster(job.name, stack)
+    def __init__(self, job: JobFile, stack: ExitStack) -> None:
+        self._job, self._cluster = job, _RayConnection(job.name, stack)
         self.secrets = Secrets(target.options for target in job.targets)
-        self._outcomes: list[Outcome] = []
+        self._outcomes: list[StepOutcome] = []
         self._listings: dict[tuple[str, str], bytes] = {}
         self._started = time.monotonic()
 
@@ -65,7 +68,7 @@ class Runner:
             with patience.lasting(self._job.targets[0].options.retry_for):
                 steps = self._steps()
         except Exception as error:
-            self._note(self._outcome_of(error, Step(), None))
+            self._note(self._outcome_of(error, SavedStep(), None))
             return
         if not steps:
             message = f"Nothing is selected: no checkpoint matches {self._job.source}."
@@ -90,7 +93,7 @@ class Runner:
         """Return what the last pass did, as far as it came."""
         return summarize(self._job.name, self._outcomes, time.monotonic() - self._started)
 
-    def _steps(self) -> list[Step]:
+    def _steps(self) -> list[SavedStep]:
         source, select = self._job.source, self._job.select
         storage = self._job.targets[0].options.source_storage
         if STEP not in source:
@@ -98,15 +101,17 @@ class Runner:
             listing = store.listing(url)
             if not (listing.files or listing.folders or store.stat(url)):
                 raise ReshardError(f"The source {url} does not exist, or is empty. Check the path.")
-            return [Step()]
+            return [SavedStep()]
         steps = find_steps(source, storage)
         if isinstance(select, Every):
             steps = [step for step in steps if int(step.digits) % select.every == 0]
         more = self._job.average - 1
-        steps = [Step(s.digits, (*steps[n - more : n],)) for n, s in enumerate(steps) if n >= more]
+        steps = [
+            SavedStep(s.digits, (*steps[n - more : n],)) for n, s in enumerate(steps) if n >= more
+        ]
         return steps[::-1] if select == "latest" else steps
 
-    def _bring_up_to_date(self, step: Step, target: Target) -> Status:
+    def _bring_up_to_date(self, step: SavedStep, target: JobTarget) -> Status:
         try:
             with patience.lasting(target.options.retry_for):
                 record = self._record(step, target)
@@ -127,10 +132,10 @@ class Runner:
             self._cluster.metrics.record(target, outcome)
         return outcome.status
 
-    def _sources(self, step: Step) -> list[str]:
+    def _sources(self, step: SavedStep) -> list[str]:
         return [each.fill(self._job.source) for each in (*step.before, step)]
 
-    def _record(self, step: Step, target: Target) -> JobRecord:
+    def _record(self, step: SavedStep, target: JobTarget) -> JobRecord:
         """List the step, and the files that options name. Each is listed once in a pass."""
         storage, listings = target.options.source_storage, []
         for location in (*self._sources(step), *target.options.files.values()):
@@ -141,7 +146,7 @@ class Runner:
         source = xxhash.xxh3_64_hexdigest(ascii(self._job.source).encode())
         return JobRecord(source, step.number, b"".join(listings))
 
-    def _stays(self, target: Target, record: JobRecord) -> bool:
+    def _stays(self, target: JobTarget, record: JobRecord) -> bool:
         """Whether the receipt alone shows that the target is to be left as it is."""
         is_per_step = STEP in self._job.targets[target.place].path
         if is_per_step == target.options.overwrite:
@@ -157,7 +162,7 @@ class Runner:
             for outcome in self._outcomes
         )
 
-    def _convert(self, step: Step, target: Target, record: JobRecord) -> Report:
+    def _convert(self, step: SavedStep, target: JobTarget, record: JobRecord) -> Report:
         self._cluster.join(target.options.ray)
         return run_conversion(
             self._sources(step),
@@ -168,11 +173,13 @@ class Runner:
             job=record,
         )
 
-    def _stamp(self, target: Target) -> str:
+    def _stamp(self, target: JobTarget) -> str:
         return target.options_hash + f"/{self._job.average}" * (self._job.average > 1)
 
     @contextmanager
-    def _progress(self, step: Step, target: Target, activity: str, total: int) -> Iterator[Advance]:
+    def _progress(
+        self, step: SavedStep, target: JobTarget, activity: str, total: int
+    ) -> Iterator[Advance]:
         done, next_line = 0, 0.0
 
         def advance(nbytes: int) -> None:
@@ -189,12 +196,14 @@ class Runner:
         advance(0)
         yield advance
 
-    def _outcome(self, status: Status, step: Step, target: Target | None) -> Outcome:
+    def _outcome(self, status: Status, step: SavedStep, target: JobTarget | None) -> StepOutcome:
         source = public_url(step.fill(self._job.source))
         path = None if target is None else public_url(target.path)
-        return Outcome(status=status, step=step.number, source=source, target=path)
+        return StepOutcome(status=status, step=step.number, source=source, target=path)
 
-    def _outcome_of(self, error: Exception, step: Step, target: Target | None) -> Outcome:
+    def _outcome_of(
+        self, error: Exception, step: SavedStep, target: JobTarget | None
+    ) -> StepOutcome:
         status: Status = "failed"
         reason = str(error)
         if isinstance(error, IncompleteCheckpointError):
@@ -206,7 +215,7 @@ class Runner:
             logging.getLogger(__name__).error("%s", reason, exc_info=error)
         return replace(self._outcome(status, step, target), reason=self.secrets.hide(reason))
 
-    def _note(self, outcome: Outcome) -> None:
+    def _note(self, outcome: StepOutcome) -> None:
         """A watcher skips every old step in every pass, so the report alone lists those."""
         self._outcomes.append(outcome)
         if outcome.status != "skipped":
@@ -219,3 +228,25 @@ class Runner:
                 target=outcome.target,
                 conversion=outcome.conversion,
             )
+
+
+class _RayConnection:
+    def __init__(self, job: str, stack: ExitStack) -> None:
+        self._job, self._stack = job, stack
+        self.metrics: Metrics | None = None
+        self.refusal: ReshardError | None = None
+        """Why joining failed. Until it is cleared, no conversion waits for the same timeout."""
+
+    def join(self, address: str | None) -> None:
+        if address is None or self.metrics is not None:
+            return
+        if self.refusal is not None:
+            raise self.refusal
+        try:
+            self._stack.enter_context(open_executor(address))
+        except ReshardError as error:
+            self.refusal = error
+            raise
+        from ray_reshard.jobs.metrics import Metrics
+
+        self.metrics = Metrics(self._job)

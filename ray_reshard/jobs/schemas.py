@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from ray_reshard.frameworks.registry import WRITERS
-from ray_reshard.jobs.spec import JobSpec
+from ray_reshard.jobs.job import JobSpec
 from ray_reshard.model.family import Family, FlatKeys, family_names
 from ray_reshard.ops.spec import Transform
 from ray_reshard.options import DECLARED

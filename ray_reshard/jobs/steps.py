@@ -18,11 +18,11 @@ _DEPTH = 5
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class SavedStep:
     """`digits` are as the source spells them, and empty for a source that is no pattern."""
 
     digits: str = ""
-    before: tuple["Step", ...] = ()
+    before: tuple["SavedStep", ...] = ()
     """The earlier steps that are averaged with it."""
 
     @property
@@ -33,7 +33,7 @@ class Step:
         return template.replace(STEP, self.digits) if self.digits else template
 
 
-def find_steps(pattern: str, storage: StorageOptions | None) -> list[Step]:
+def find_steps(pattern: str, storage: StorageOptions | None) -> list[SavedStep]:
     """Return the steps in rising order, from one listing of the folder above the first."""
     before, _, after = pattern.partition(STEP)
     folder, _, prefix = before.rpartition("/")
@@ -44,7 +44,7 @@ def find_steps(pattern: str, storage: StorageOptions | None) -> list[Step]:
     found = {
         match[1] for entry in (*listing.folders, *listing.files) if (match := name.fullmatch(entry))
     }
-    return [Step(digits) for digits in sorted(found, key=lambda digits: (int(digits), digits))]
+    return [SavedStep(digits) for digits in sorted(found, key=lambda digits: (int(digits), digits))]
 
 
 def listing_of(location: str, storage: StorageOptions | None, targets: Iterable[str]) -> bytes:

@@ -10,9 +10,8 @@ from datetime import datetime
 
 import pytest
 
-from ray_reshard.jobs.logs import JsonLines
+from ray_reshard.jobs.logs import JsonLines, Secrets
 from ray_reshard.jobs.run import run as run_job
-from ray_reshard.jobs.secrets import Secrets
 from ray_reshard.options import Options
 from tests.support.command import COMMAND, run
 from tests.support.jobs import log_lines, save_steps, statuses, weights_at, write_job

@@ -2,13 +2,13 @@
 
 import inspect
 import json
-from importlib import import_module
 from pathlib import Path
 
 import msgspec
 import pytest
 
 import ray_reshard
+from ray_reshard.cli.main import program
 from ray_reshard.jobs.schemas import schemas
 from ray_reshard.options import DECLARED, Options
 
@@ -42,7 +42,7 @@ def test_defaults_are_the_declared_ones(name):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_command_has_the_flags_of_its_function(name):
-    command = import_module(f"ray_reshard.cli.{name}").command
+    command = program.get_command(None, name)
     flags = {parameter.name for parameter in command.params}
     inspect.signature(command.callback).bind_partial(**dict.fromkeys(flags))
     flagged = {option.name for option in DECLARED.values() if option.flag is not None}
