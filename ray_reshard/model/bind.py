@@ -12,7 +12,7 @@ from ray_reshard.core.dtypes import DType
 from ray_reshard.core.errors import LayoutError, ReshardError
 from ray_reshard.core.patterns import FirstMatch
 from ray_reshard.model.building import model_of
-from ray_reshard.model.check import fitted, of_another_model
+from ray_reshard.model.check import findings_by_family, fitted, of_another_model
 from ray_reshard.model.family import Family, family_names, family_of, named_family, required_family
 from ray_reshard.model.findings import Findings, base_of, findings_of
 from ray_reshard.model.naming import (
@@ -204,6 +204,6 @@ def similar_families(checkpoint: Checkpoint) -> list[str]:
         with suppress(ReshardError):
             model = model_of(family, checkpoint.config, sample)
             if not Places.of(model, sample).unknown:
-                fitted(Places.of(model, checkpoint), whole=True)
-                found.append(family)
+                fitted(placed := Places.of(model, checkpoint))
+                found += [] if findings_by_family(placed)[1] else [family]
     return [family.lineage[0] for family in found]

@@ -16,8 +16,6 @@ from ray_reshard.core.dtypes import BY_NAME
 from ray_reshard.core.errors import LayoutError, some_names
 from ray_reshard.core.packed import packed_of
 from ray_reshard.core.parameter import Parameters, is_quantised, part_name
-from ray_reshard.core.patterns import NUMBER
-from ray_reshard.core.wrappers import unwrapped
 from ray_reshard.model.findings import (
     Findings,
     Missing,
@@ -33,7 +31,7 @@ from ray_reshard.model.findings import (
 )
 from ray_reshard.model.naming import Match, declared_class, type_of
 from ray_reshard.model.placing import Places, spec_of_family
-from ray_reshard.model.structure import ANYTHING, Model, numbered_once, one_expert_each
+from ray_reshard.model.structure import one_expert_each
 from ray_reshard.model.templates import RULED_OUT, Loop, Template, filled
 from ray_reshard.ops.config import is_described_as_quantised
 from ray_reshard.ops.vocabulary import without_padding
@@ -100,95 +98,47 @@ def require_plausible(checkpoint: Checkpoint, *, warn: bool = True) -> None:
         )
 
 
-def fitted(
-    found: Places, *, whole: bool = False, staged: bool = False, keeps_unknown: bool = False
-) -> Checkpoint:
+def fitted(found: Places, *, keeps_unknown: bool = False, staged: bool = False) -> Checkpoint:
     """Refuse tensors that a family could not cut, and return them without a trainer's padding.
 
-    Unless `whole` is asked for, single weights may be missing, but no layer or expert. With
-    `staged`, a missing first or last weight is a warning.
+    Single weights may be missing, but no layer or expert. With `staged`, the lack of a weight
+    before or after the layers is a warning.
     """
-    model, checkpoint = found.model, found.checkpoint
-    url, states = checkpoint.url, checkpoint.parameters.states
-    stored, wrapper, is_bare = _by_own_name(found)
-    gone = _by_own_name(Places.of(model, replace(checkpoint, tensors=checkpoint.left_out.tensors)))[
-        0
-    ]
-    strays = {[*unwrapped(name)][-1]: name for name in found.unknown if name not in states}
-    stored |= {
-        model.base * (not is_bare) + n.removeprefix(model.base): s for n, s in strays.items()
-    }
-    spec = spec_of_family(model, one_expert_each((*stored, *gone)), is_bare=is_bare)
-    tensors = {own: checkpoint.tensors[name] for own, name in stored.items()}
-    left_out = {own: checkpoint.left_out.tensors[name] for own, name in gone.items()}
-    findings = replace(
-        Findings.of(spec, tensors, quantised=False),
-        left_out=Findings.of(spec, left_out, quantised=False),
-    )
+    checkpoint, url = found.checkpoint, found.checkpoint.url
+    findings, missing = findings_by_family(found)
     _require_one_head_size(found)
     padded, size = past_vocabulary(findings)
     _require_counts_and_shapes(findings, url, but=padded)
     if found.unknown and not keeps_unknown:
         raise LayoutError(
-            f"Tensor {some_names(found.unknown)} of {url} is unknown to {model.name}, so how to "
-            "treat it would be a guess. Give it its name with --rename, or describe it in a "
+            f"Tensor {some_names(found.unknown)} of {url} is unknown to {found.model.name}, so how "
+            "to treat it would be a guess. Give it its name with --rename, or describe it in a "
             "--model or --layout file. --to safetensors and --fsdp need no preset. Only if the "
             "model does not need it, leave it out with --exclude."
         )
-    was_unselected = is_unselected(checkpoint, Match(spec, "", False, frozenset(), removed=wrapper))
-    missing = {
-        n: at for n, at in findings.missing().items() if n not in gone and not was_unselected(n)
-    }
-    lacking = missing if whole else _of_absent_modules(findings, missing)
-    if lacking and not found.unknown:
+    if not found.unknown and (lacking := _of_absent_modules(findings, missing)):
         raise _lacking(findings, lacking, url)
-    for name in (name for name, (template, _) in missing.items() if staged and not template.loops):
-        log.warning(
-            "%s has no %r: a model with that tensor would start from random values.", url, name
-        )
-    axes = {
-        name: slot.cut
-        for (slot, leaf, shape), names in found.alike.items()
-        if padded
-        and slot.vocabulary
-        and slot.cut is not None
-        and not leaf
-        and shape[slot.cut] > size
-        for name in names
-    }
+    if staged and (ends := [name for name, (template, _) in missing.items() if not template.loops]):
+        log.warning("Unchecked: %s has no %s, which its model would need.", url, some_names(ends))
+    axes: dict[str, int] = {}
+    for (slot, leaf, shape), names in found.alike.items() if padded else ():
+        if slot.vocabulary and slot.cut is not None and not leaf and shape[slot.cut] > size:
+            axes |= dict.fromkeys(names, slot.cut)
     return without_padding(checkpoint, axes, size) if axes else checkpoint
 
 
-def _by_own_name(found: Places) -> tuple[dict[str, str], str, bool]:
-    """Return the stored weights by the family's names, their wrapper, and whether they are bare.
-
-    An optimizer's state stands for its weight only in a checkpoint without weights.
-    """
-    model, states = found.model, found.checkpoint.parameters.states
-    described = [
-        name
-        for (slot, leaf, _), names in found.alike.items()
-        if leaf is None and slot.role != ANYTHING
-        for name in names
-    ]
-    weights = [name for name in described if name not in states] or described
-    own, wrapper, is_bare = {}, "", False
-    for name in weights:
-        place = found.places[name]
-        weight = states[name].owner if name in states else name
-        if NUMBER in place.name:
-            number = found.experts[name] if name in found.experts else numbered_once(weight)[1]
-            own[place.name.replace(NUMBER, str(number or 0))] = name
-        else:
-            own[place.name] = name
-    if first := next(
-        (name for name in weights if found.places[name].name.startswith(model.base)), None
-    ):
-        weight = states[first].owner if first in states else first
-        inner = model.own_name(weight)
-        wrapper = weight.removesuffix(inner) if weight.endswith(inner) else ""
-        is_bare = not inner.startswith(model.base)
-    return {n.removeprefix(model.base * is_bare): s for n, s in own.items()}, wrapper, is_bare
+def findings_by_family(found: Places) -> tuple[Findings, Missing]:
+    """Hold placed tensors against their family. What the user left out is not missing."""
+    model, checkpoint = found.model, found.checkpoint
+    wrapper, is_bare = found.spelling()
+    left_out = replace(checkpoint, tensors=checkpoint.left_out.tensors)
+    held, gone = (each.weights(is_bare=is_bare) for each in (found, Places.of(model, left_out)))
+    spec = spec_of_family(model, one_expert_each((*held, *gone)), is_bare=is_bare)
+    findings = Findings.of(spec, held, quantised=False)
+    findings = replace(findings, left_out=Findings.of(spec, gone, quantised=False))
+    was_unselected = is_unselected(checkpoint, Match(spec, "", False, frozenset(), removed=wrapper))
+    absent = findings.missing().items()
+    return findings, {n: at for n, at in absent if n not in gone and not was_unselected(n)}
 
 
 def _of_absent_modules(findings: Findings, missing: Missing) -> Missing:
@@ -205,16 +155,12 @@ def _of_absent_modules(findings: Findings, missing: Missing) -> Missing:
     return {name: at for name, at in missing.items() if is_absent(*at)}
 
 
-def require_counted_experts(model: Model, checkpoint: Checkpoint) -> None:
+def require_counted_experts(found: Places) -> None:
     """Refuse experts that are not those of the config, whatever else the checkpoint has."""
-    experts = Places.of(model, checkpoint).experts
-    tensors = {name: checkpoint.tensors[name] for name in experts}
-    stored, _, is_bare = _by_own_name(Places.of(model, replace(checkpoint, tensors=tensors)))
-    spec = spec_of_family(model, stored, is_bare=is_bare)
-    findings = Findings.of(spec, {own: tensors[n] for own, n in stored.items()}, quantised=False)
+    findings, _ = findings_by_family(found)
     for (loop, outer), seen in findings.numbers.items():
         if outer and loop.count_ is not None and (len(seen), max(seen) + 1) != (loop.count_,) * 2:
-            raise _miscounted(loop, outer, seen, checkpoint.url)
+            raise _miscounted(loop, outer, seen, found.checkpoint.url)
 
 
 def require_scales(checkpoint: Checkpoint) -> None:

@@ -5,11 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 
 from ray_reshard.core.arrays import Shape
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.patterns import NUMBER
-from ray_reshard.core.wrappers import may_be_training_state
+from ray_reshard.core.tensor import Tensor
+from ray_reshard.core.wrappers import may_be_training_state, unwrapped
 from ray_reshard.model.formulas import Values
 from ray_reshard.model.naming import Match, best_match, weight_names
 from ray_reshard.model.spec import Spec
@@ -19,6 +21,7 @@ from ray_reshard.model.structure import (
     Model,
     Place,
     Slot,
+    numbered_once,
     one_expert_each,
 )
 from ray_reshard.model.templates import RULED_OUT, Lengths, Loop, Template
@@ -66,6 +69,41 @@ class Places:
             else:
                 found.unknown.append(name)
         return found
+
+    def spelling(self) -> tuple[str, bool]:
+        """Return the wrapper around the model's names, and whether they lack its base prefix."""
+        states = self.checkpoint.parameters.states
+        inner = (n for n, place in self.places.items() if place.name.startswith(self.model.base))
+        for name in sorted(inner, key=states.__contains__)[:1]:
+            weight = states[name].owner if name in states else name
+            own = self.model.own_name(weight)
+            wrapper = weight.removesuffix(own) if weight.endswith(own) else ""
+            return wrapper, not own.startswith(self.model.base)
+        return "", False
+
+    def weights(self, *, is_bare: bool) -> dict[str, Tensor]:
+        """Return the weights under the family's own names, and the unknown tensors unwrapped.
+
+        An optimizer's state stands for its weight only in a checkpoint without weights.
+        """
+        tensors, states = self.checkpoint.tensors, self.checkpoint.parameters.states
+        base, named = self.model.base, {}
+        kinds = (
+            n for (slot, leaf, _), n in self.alike.items() if not leaf and slot.role != ANYTHING
+        )
+        described = list(chain.from_iterable(kinds))
+        for name in [name for name in described if name not in states] or described:
+            own = self.places[name].name
+            if NUMBER in own:
+                weight = states[name].owner if name in states else name
+                own = own.replace(
+                    NUMBER, str(self.experts.get(name) or numbered_once(weight)[1] or 0)
+                )
+            named[own] = tensors[name]
+        # Among these may be layers past the config's count.
+        for name in (name for name in self.unknown if name not in states):
+            named.setdefault(base + [*unwrapped(name)][-1].removeprefix(base), tensors[name])
+        return {own.removeprefix(base * is_bare): tensor for own, tensor in named.items()}
 
 
 def spec_of_family(model: Model, names: Iterable[str], *, is_bare: bool = False) -> Spec:

@@ -8,6 +8,7 @@ from ray_reshard.core.tensor import Fusion
 from ray_reshard.model.building import model_of
 from ray_reshard.model.check import require_counted_experts
 from ray_reshard.model.family import family_of
+from ray_reshard.model.placing import Places
 from ray_reshard.ops.apply import undo
 from ray_reshard.ops.spec import parse_transforms
 from ray_reshard.sharding.rules import RuleLayout
@@ -30,7 +31,8 @@ def undo_source_layout(checkpoint: Checkpoint, layout: RuleLayout) -> Checkpoint
         checkpoint = replace(checkpoint, tensors=tensors)
     has_experts = any(map(_EXPERT.search, checkpoint.tensors))
     if has_experts and (family := family_of(checkpoint.config)):
-        require_counted_experts(model_of(family, checkpoint.config, checkpoint), checkpoint)
+        model = model_of(family, checkpoint.config, checkpoint)
+        require_counted_experts(Places.of(model, checkpoint))
     return checkpoint
 
 
