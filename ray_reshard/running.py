@@ -16,8 +16,8 @@ from ray_reshard.runtime.executor import open_executor
 from ray_reshard.runtime.progress import Progress
 from ray_reshard.runtime.resources import Resources
 from ray_reshard.stages.inputs import Sources, listed
-from ray_reshard.storage import node_link
-from ray_reshard.storage.node_link import SCHEME
+from ray_reshard.storage import node_disk
+from ray_reshard.storage.node_disk import SCHEME
 from ray_reshard.storage.urls import locate, node_path
 
 log = logging.getLogger(__name__)
@@ -57,21 +57,21 @@ def is_on_nodes(location: object) -> bool:
 def reaching(locations: Iterable[object], ray: str | None) -> Iterator[None]:
     """Serve those of the folders that are on nodes. Without `ray`, using one is the error."""
     roots = [node_path(str(location)) for location in filter(is_on_nodes, locations)]
-    if not roots or ray is None or node_link.current.get():
+    if not roots or ray is None or node_disk.current.get():
         yield
         return
     with open_executor(ray):
         from ray_reshard.runtime.ray_nodes import linked
 
         with linked(roots) as link:
-            token = node_link.current.set(link)
+            token = node_disk.current.set(link)
             try:
                 yield
             except IncompleteCheckpointError as error:
                 asked = some_names([str(node) for node in link.nodes], most=64)
                 raise IncompleteCheckpointError(f"{error} The nodes asked were {asked}.") from None
             finally:
-                node_link.current.reset(token)
+                node_disk.current.reset(token)
 
 
 def on_nodes(function: Callable[P, R]) -> Callable[P, R]:

@@ -12,7 +12,7 @@ from ray_reshard.running import on_nodes, predicting_first, resources_for
 from ray_reshard.runtime.compare import Mismatch, Tolerance, check_comparisons, compare
 from ray_reshard.runtime.progress import shown, silent
 from ray_reshard.stages.comparing import comparable
-from ray_reshard.storage.patience import patient
+from ray_reshard.storage.retries import with_retry_budget
 from ray_reshard.storage.urls import PathOrUrl, StorageOptions
 
 
@@ -36,7 +36,7 @@ class Diff:
     differences: list[Difference]
 
 
-@patient
+@with_retry_budget
 @on_nodes
 def diff(
     a: PathOrUrl,

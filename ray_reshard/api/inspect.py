@@ -12,7 +12,7 @@ from ray_reshard.options import Options
 from ray_reshard.pipeline import open_source
 from ray_reshard.running import on_nodes
 from ray_reshard.stages.optimizer import in_source
-from ray_reshard.storage.patience import patient
+from ray_reshard.storage.retries import with_retry_budget
 from ray_reshard.storage.urls import PathOrUrl, StorageOptions
 
 
@@ -44,7 +44,7 @@ class Inspection:
     optimizer: OptimizerState = NO_STATE
 
 
-@patient
+@with_retry_budget
 @on_nodes
 def inspect(
     src: PathOrUrl,

@@ -19,7 +19,7 @@ from ray_reshard.stages.editing import edited, selected
 from ray_reshard.stages.exporting import model_layouts, sharded
 from ray_reshard.stages.importing import imported
 from ray_reshard.stages.reading import request_of
-from ray_reshard.storage.patience import patient
+from ray_reshard.storage.retries import with_retry_budget
 from ray_reshard.storage.urls import PathOrUrl, StorageOptions
 
 
@@ -34,7 +34,7 @@ class Layouts:
     norms: list[Normalisation] | None
 
 
-@patient
+@with_retry_budget
 @on_nodes
 def layouts(
     src: PathOrUrl,

@@ -14,11 +14,11 @@ from ray_reshard.runtime.compare import check_comparisons
 from ray_reshard.runtime.progress import silent
 from ray_reshard.runtime.source_checksums import check_receipts
 from ray_reshard.stages.inputs import Sources
-from ray_reshard.storage.patience import patient
+from ray_reshard.storage.retries import with_retry_budget
 from ray_reshard.storage.urls import PathOrUrl, StorageOptions
 
 
-@patient
+@with_retry_budget
 @on_nodes
 def load(
     src: Sources,

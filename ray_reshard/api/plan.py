@@ -21,7 +21,7 @@ from ray_reshard.runtime.copying import part_copies
 from ray_reshard.runtime.executor import local_cores
 from ray_reshard.runtime.locality import divided
 from ray_reshard.stages.inputs import Sources
-from ray_reshard.storage.patience import patient
+from ray_reshard.storage.retries import with_retry_budget
 from ray_reshard.storage.urls import PathOrUrl, StorageOptions, locate
 from ray_reshard.target.earlier_runs import planned_removal
 from ray_reshard.target.folder import Target, dealt_out, without_comparing_nodes
@@ -60,7 +60,7 @@ class Plan:
     optimizer: OptimizerState = NO_STATE
 
 
-@patient
+@with_retry_budget
 @on_nodes
 def plan(
     src: Sources,

@@ -6,8 +6,8 @@ from ray_reshard.core.errors import ReshardError
 from ray_reshard.options import Options
 from ray_reshard.running import on_nodes, resources_for
 from ray_reshard.runtime import progress as progress_styles
-from ray_reshard.storage.patience import patient
-from ray_reshard.storage.state import FOLDER, RECEIPT, State, unfinished
+from ray_reshard.storage.retries import with_retry_budget
+from ray_reshard.storage.state import FOLDER, RECEIPT, TargetState, unfinished
 from ray_reshard.storage.urls import PathOrUrl, StorageOptions, locate
 from ray_reshard.target import staging
 from ray_reshard.target.folder import Target, claiming, without_comparing_nodes
@@ -28,7 +28,7 @@ class Verification:
         return self.intact
 
 
-@patient
+@with_retry_budget
 @on_nodes
 def verify(
     dst: PathOrUrl,
@@ -42,7 +42,7 @@ def verify(
     """Check a folder that `convert` wrote. Raises a ReshardError if it cannot be checked."""
     options = Options.among(locals())
     target = Target(*locate(dst, options.target_storage))
-    state = State.read(target.store, target.url)
+    state = TargetState.read(target.store, target.url)
     if state.run and (state.run.is_committing or not state.receipt):
         raise unfinished(target.url, state.run)
     if state.receipt is None:
@@ -59,7 +59,7 @@ def verify(
     )
 
 
-@patient
+@with_retry_budget
 @on_nodes
 def clean(
     dst: PathOrUrl,
@@ -74,11 +74,11 @@ def clean(
     """
     target = without_comparing_nodes(Target(*locate(dst, target_storage)))
     store, url = target.store, target.url
-    if not State.read(store, url).names:
+    if not TargetState.read(store, url).names:
         store.prune([target.url_of(f"{FOLDER}/")], url)
         return False
     with claiming(target):
-        run = State.read(store, url).run
+        run = TargetState.read(store, url).run
         if run is None:
             staging.sweep(target)
         else:

@@ -8,7 +8,6 @@ from typing import Annotated
 
 import msgspec
 
-from ray_reshard.containers.pointers import refuse_pointer
 from ray_reshard.core import limits
 from ray_reshard.core.dtypes import BY_SAFETENSORS
 from ray_reshard.core.errors import (
@@ -18,7 +17,7 @@ from ray_reshard.core.errors import (
 )
 from ray_reshard.core.shard import FileImage, Shard
 from ray_reshard.core.tensor import Tensor
-from ray_reshard.storage.store import StoredFile
+from ray_reshard.storage.store import StoredFile, refuse_pointer
 
 _FIRST_READ = 64 << 10
 _METADATA = "__metadata__"

@@ -18,8 +18,8 @@ from ray_reshard.jobs.steps import STEP, SavedStep, find_steps, listing_of
 from ray_reshard.running import is_on_nodes, reaching
 from ray_reshard.runtime.executor import open_executor
 from ray_reshard.runtime.progress import Advance
-from ray_reshard.storage import patience
-from ray_reshard.storage.holder import ClaimedError
+from ray_reshard.storage import retries
+from ray_reshard.storage.claims import ClaimedError
 from ray_reshard.storage.state import JobRecord
 from ray_reshard.storage.urls import PathOrUrl, locate
 from ray_reshard.target.conversion import Report, run_conversion
@@ -65,7 +65,7 @@ class Runner:
     def _pass_over_steps(self, stack: ExitStack) -> None:
         try:
             self._reach_nodes(stack)
-            with patience.lasting(self._job.targets[0].options.retry_for):
+            with retries.retrying_for(self._job.targets[0].options.retry_for):
                 steps = self._steps()
         except Exception as error:
             self._note(self._outcome_of(error, SavedStep(), None))
@@ -113,7 +113,7 @@ class Runner:
 
     def _bring_up_to_date(self, step: SavedStep, target: JobTarget) -> Status:
         try:
-            with patience.lasting(target.options.retry_for):
+            with retries.retrying_for(target.options.retry_for):
                 record = self._record(step, target)
                 stays = self._stays(target, record)
             done = None if stays else self._convert(step, target, record)

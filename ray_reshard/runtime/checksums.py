@@ -17,7 +17,7 @@ from ray_reshard.runtime import parquet
 from ray_reshard.runtime.locality import nodes_of
 from ray_reshard.runtime.parquet import Names
 from ray_reshard.runtime.resources import Resources
-from ray_reshard.storage.state import Entry
+from ray_reshard.storage.state import JournalEntry
 from ray_reshard.storage.store import StoredFile
 
 _MOST_BYTES = 2 << 30
@@ -56,13 +56,13 @@ def pack(stretches: Ints, checksums: Sequence[int]) -> bytes:
     return rows.tobytes()
 
 
-def rows_of(entries: Sequence[Entry]) -> Ints:
+def rows_of(entries: Sequence[JournalEntry]) -> Ints:
     """Return start, stop and checksum, in the order of their addresses."""
     rows = np.frombuffer(b"".join(entry.checksums for entry in entries), "<i8").reshape(-1, 3)
     return rows[np.unique(rows[:, 0], return_index=True)[1]]
 
 
-def encode(segments: Segments, entries: Sequence[Entry]) -> bytes:
+def encode(segments: Segments, entries: Sequence[JournalEntry]) -> bytes:
     start, stop, xxh3 = rows_of(entries).T
     numbers: dict[str | None, int] = {None: -1}
     tensor = ints([numbers.setdefault(n, len(numbers) - 1) for n in segments.names_at(start)])

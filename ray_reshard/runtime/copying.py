@@ -21,7 +21,7 @@ from ray_reshard.runtime.reductions import with_reductions
 from ray_reshard.runtime.resources import Resources
 from ray_reshard.runtime.task import CopyJob, Outcome, Workspace, refuse_overflow
 from ray_reshard.storage import retries
-from ray_reshard.storage.state import Entry
+from ray_reshard.storage.state import JournalEntry
 from ray_reshard.storage.store import Store, Upload
 
 if TYPE_CHECKING:
@@ -108,7 +108,7 @@ class Copying:
         source_url: str,
         *,
         check_finite: bool,
-    ) -> Generator[Entry, None, None]:
+    ) -> Generator[JournalEntry, None, None]:
         """Yield an entry for each task that has nothing to object to."""
         parts = self._planner.parts.take(self._planner.undone(done))
         if len(parts):
@@ -126,7 +126,7 @@ class Copying:
                 refuse_overflow(outcome, self._planner)
                 if outcome.receipts and not outcome.not_finite:
                     tags = [(*key, tag) for key, tag in outcome.receipts.items()]
-                    yield Entry(
+                    yield JournalEntry(
                         tags, checksums.pack(outcome.stretches, outcome.checksums), check_finite
                     )
         if not_finite:

@@ -11,8 +11,8 @@ from itertools import chain, count
 from typing import Generic, TypeVar
 
 from ray_reshard.runtime.executor import Executor, Job, node_of
-from ray_reshard.storage import patience
-from ray_reshard.storage.patience import OutageError
+from ray_reshard.storage import retries
+from ray_reshard.storage.retries import OutageError
 
 R = TypeVar("R")
 
@@ -50,7 +50,7 @@ class Outlasting:
         return self._executor.resubmitted + self._handed_back
 
     def run(self, jobs: Iterable[Job[R]], concurrency: int) -> Iterator[R]:
-        run, queue = patience.current(), _Queue(map(_Numbered, count(), jobs))
+        run, queue = retries.current_budget(), _Queue(map(_Numbered, count(), jobs))
         failing_since = math.inf
         job_failing_since: dict[int, float] = {}
         while True:
@@ -63,7 +63,7 @@ class Outlasting:
                 began = time.monotonic() - result.seconds
                 failing_since = min(failing_since, began)
                 since = min(failing_since, job_failing_since.setdefault(number, began))
-                run.bear(result.failure, since)
+                run.time_left(result.failure, since)
                 queue.failed.append(job)
                 self._handed_back += 1
             if not queue.failed:

@@ -15,8 +15,7 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ray_reshard.core.errors import ReshardError
-from ray_reshard.storage.node_disk import Disk
-from ray_reshard.storage.node_link import LostNodeError, Node, ask
+from ray_reshard.storage.node_disk import Disk, LostNodeError, Node, ask
 
 _THIS_PROCESS = os.urandom(8)
 _THREADS = 8

@@ -52,7 +52,7 @@ from ray_reshard.frameworks.registry import (
 from ray_reshard.sharding.arrangement import Layout
 from ray_reshard.sharding.rules import RuleLayout
 from ray_reshard.storage.folder import Folder
-from ray_reshard.storage.state import FOLDER, State, unfinished, unfinished_run
+from ray_reshard.storage.state import FOLDER, TargetState, unfinished, unfinished_run
 from ray_reshard.storage.store import Store, StoredFile
 
 if TYPE_CHECKING:
@@ -195,7 +195,7 @@ def _read_chosen(
 
 def _without_fragments(folder: Folder, found: list[Found]) -> list[Found]:
     """Stray files that --overwrite has kept are no second checkpoint beside the one it wrote."""
-    receipt = State.read(folder.store, folder.url).receipt
+    receipt = TargetState.read(folder.store, folder.url).receipt
     written = {path.partition("/")[0] for path in receipt.files} if receipt else set()
     ours = [each for each in found if any(name.rstrip("/") in written for name in each.names)]
     return [each for each in found if not ours or each in ours or read_quietly(each.reader, folder)]

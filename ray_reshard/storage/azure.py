@@ -1,25 +1,102 @@
 """Azure Blob Storage: reads pinned to an ETag, and files made of blocks."""
 
+import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
-from ray_reshard.core.errors import StorageError
-from ray_reshard.storage.attempt import receive, sending
-from ray_reshard.storage.azure_client import ONCE, SERVICE, Client
+import aiohttp
+
+from ray_reshard.core.errors import StorageError, UsageError
+from ray_reshard.storage.attempt import on_loop, receive, sending
 from ray_reshard.storage.objects import (
+    ErrorAnswer,
     ObjectStore,
     RefusedError,
-    Small,
+    SmallObject,
     bucket_and_key,
+    connection_failed,
     require_whole,
+    shared_client,
 )
+from ray_reshard.storage.retries import Retrier
 from ray_reshard.storage.store import Listing, StoredFile
 
+try:
+    from adlfs import AzureBlobFileSystem
+    from azure.core import exceptions
+except ImportError:
+    raise UsageError("az:// URLs need adlfs: pip install 'ray-reshard[azure]'.") from None
+
+R = TypeVar("R")
+
+SERVICE = "Azure"
+ONCE: dict[str, Any] = {"retry_total": 0}
+"""Keeps a method of the SDK from retrying on its own."""
+
+_CHECK_ACCESS = "Check the AZURE_STORAGE_ variables, and the roles on the storage account."
+_ADVICE: dict[str | int, str] = {
+    "ContainerNotFound": "Create the container, or check its name and the account.",
+    "InvalidBlockList": "Azure drops unfinished blocks after a week: run 'ray-reshard clean'.",
+    401: _CHECK_ACCESS,
+    403: _CHECK_ACCESS,
+}
+
+# It logs every credential that it tried, which our message sums up.
+logging.getLogger("azure").addHandler(logging.NullHandler())
+
 _COPY_POLL_SECONDS = 0.5
+
+
+def _connect(options: Mapping[str, Any]) -> Any:
+    try:
+        return AzureBlobFileSystem(**options, skip_instance_cache=True)
+    except (TypeError, ValueError) as error:
+        raise StorageError(
+            f"Cannot set up Azure ({type(error).__name__}). Set AZURE_STORAGE_CONNECTION_STRING, "
+            "or AZURE_STORAGE_ACCOUNT_NAME with a key, a SAS token or a login."
+        ) from None
+
+
+class AzureClient:
+    def __init__(self, options: Mapping[str, Any], retrier: Retrier) -> None:
+        self._options, self._retrier = options, retrier
+
+    def container(self, url: str) -> Any:
+        """Its name may be followed by the account, as in `name@account.dfs.core.windows.net`."""
+        name, _, host = bucket_and_key(url)[0].partition("@")
+        account = {"account_name": host.partition(".")[0]} if host else {}
+        fs = shared_client(_connect, {**account, **self._options}, "AZURE_")
+        return fs.service_client.get_container_client(name)
+
+    def blob(self, url: str) -> Any:
+        return self.container(url).get_blob_client(bucket_and_key(url)[1])
+
+    def call(self, url: str, request: Callable[[Any], Awaitable[R]], *, slow: bool = False) -> R:
+        """Make a request of the client of a blob or, for a URL that ends in /, its container."""
+        client = self.container(url) if url.endswith("/") else self.blob(url)
+
+        async def attempt() -> R:
+            try:
+                return await request(client)
+            except (exceptions.AzureError, aiohttp.ClientError, OSError) as error:
+                raise self._explained(error, url.rstrip("/")) from None
+
+        return self._retrier.run(url, lambda: on_loop(attempt()), slow=slow)
+
+    def _explained(self, error: Exception, url: str) -> StorageError:
+        if (status := getattr(error, "status_code", None) or 0) >= 300:
+            code = getattr(error, "error_code", None) or ""
+            code, message = getattr(code, "value", code), str(error).partition("\n")[0]
+            advice = _ADVICE.get(code) or _ADVICE.get(status, "")
+            answer = ErrorAnswer(SERVICE, url, status, code, message)
+            return answer.error(self._options, advice, transient=code == "PendingCopyOperation")
+        if isinstance(error, exceptions.ClientAuthenticationError):
+            return RefusedError(f"Cannot sign in for {url}. {_CHECK_ACCESS}")
+        return connection_failed(SERVICE, url, error)
 
 
 def _if_tag(tag: str) -> dict[str, Any]:
@@ -32,8 +109,8 @@ class AzureStore(ObjectStore):
     service = SERVICE
 
     @cached_property
-    def client(self) -> Client:
-        return Client(self.options, self.retrier)
+    def client(self) -> AzureClient:
+        return AzureClient(self.options, self.retrier)
 
     def listing(self, url: str) -> Listing:
         prefix = bucket_and_key(f"{url}/")[1]
@@ -73,18 +150,18 @@ class AzureStore(ObjectStore):
                 return None
             raise
 
-    def open(self, file: StoredFile) -> "_Reader":
-        return _Reader(self.client, file)
+    def open(self, file: StoredFile) -> "_AzureReader":
+        return _AzureReader(self.client, file)
 
-    def peek(self, url: str) -> Small | None:
-        async def fetch(blob: Any) -> Small:
+    def peek(self, url: str) -> SmallObject | None:
+        async def fetch(blob: Any) -> SmallObject:
             answers: list[Any] = []
             stream = await blob.download_blob(raw_response_hook=answers.append, **ONCE)
             now = parsedate_to_datetime(answers[-1].http_response.headers["Date"])
             age = (now - stream.properties.last_modified).total_seconds()
-            return Small(await stream.readall(), stream.properties.etag, age)
+            return SmallObject(await stream.readall(), stream.properties.etag, age)
 
-        found: Small | None = self._unless_absent(url, fetch)
+        found: SmallObject | None = self._unless_absent(url, fetch)
         return found
 
     def put(self, url: str, data: bytes) -> None:
@@ -114,8 +191,8 @@ class AzureStore(ObjectStore):
 
 
 @dataclass(frozen=True, slots=True)
-class _Reader:
-    client: Client
+class _AzureReader:
+    client: AzureClient
     file: StoredFile
 
     def read_into(self, offset: int, buffer: memoryview) -> None:

@@ -1,29 +1,118 @@
 """Google Cloud Storage: reads pinned to a generation, and files composed of their parts."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from email.utils import parsedate_to_datetime
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote
 
-from ray_reshard.storage.attempt import receive
-from ray_reshard.storage.gcs_client import SERVICE, Client, as_json
+import aiohttp
+
+from ray_reshard.core.errors import StorageError, UsageError
+from ray_reshard.storage.attempt import on_loop, receive, sending
 from ray_reshard.storage.objects import (
     NO_BUCKET,
+    ErrorAnswer,
     ObjectStore,
     RefusedError,
-    Small,
+    SmallObject,
     bucket_and_key,
+    connection_failed,
     require_whole,
+    shared_client,
 )
+from ray_reshard.storage.retries import Retrier
 from ray_reshard.storage.store import Listing, StoredFile
+
+try:
+    from gcsfs.core import GCSFileSystem
+    from gcsfs.retry import HttpError
+    from google.auth.exceptions import GoogleAuthError, TransportError
+except ImportError:
+    raise UsageError("gs:// URLs need gcsfs: pip install 'ray-reshard[gcs]'.") from None
+
+R = TypeVar("R")
+
+SERVICE = "Google Cloud Storage"
+
+_CHECK_ACCESS = "Check the Google credentials, and their roles on the bucket."
+_ADVICE = {401: _CHECK_ACCESS, 403: _CHECK_ACCESS, 404: "Check the bucket and the path."}
 
 _CHUNK = 256 << 10
 _MOST_COMPOSED = 32
 _BYTES = "application/octet-stream"
+
+
+def _connect(options: Mapping[str, Any]) -> Any:
+    try:
+        return GCSFileSystem(**options, skip_instance_cache=True)
+    except (GoogleAuthError, HttpError, OSError, RuntimeError, TypeError, ValueError) as error:
+        raise StorageError(
+            f"Cannot set up {SERVICE} ({type(error).__name__}). {_CHECK_ACCESS}"
+        ) from None
+
+
+async def as_json(response: aiohttp.ClientResponse) -> Any:
+    """With the time of the answer as `date`."""
+    return json.loads(await response.read() or "{}") | {"date": response.headers.get("Date")}
+
+
+class GcsClient:
+    def __init__(self, options: Mapping[str, Any], retrier: Retrier) -> None:
+        self._options, self._retrier = options, retrier
+        self._fs = shared_client(_connect, options, "GOOGLE_", "STORAGE_EMULATOR_")
+
+    def call(
+        self,
+        url: str,
+        method: str,
+        path: str,
+        read: Callable[[aiohttp.ClientResponse], Awaitable[R]],
+        *,
+        body: memoryview | None = None,
+        headers: Mapping[str, str] | None = None,
+        slow: bool = False,
+        **query: str | None,
+    ) -> R:
+        """`url` is what messages name, and `read` takes in an answer that is no error."""
+        fs, length = self._fs, {} if body is None else {"Content-Length": str(len(body))}
+
+        async def attempt() -> R:
+            try:
+                async with (await fs._set_session()).request(
+                    method,
+                    f"{fs._location}/{path}",
+                    params=fs._get_params(query),
+                    headers=self._signed(url, {**(headers or {}), **length}),
+                    data=None if body is None else sending(body),
+                    timeout=aiohttp.ClientTimeout(sock_read=120),
+                ) as response:
+                    if response.status >= 400:
+                        raise self._refusal(url, response.status, await response.read())
+                    return await read(response)
+            except (aiohttp.ClientError, OSError, json.JSONDecodeError) as error:
+                raise connection_failed(SERVICE, url, error) from None
+
+        return self._retrier.run(url, lambda: on_loop(attempt()), slow=slow)
+
+    def _signed(self, url: str, headers: Mapping[str, str]) -> Any:
+        try:
+            return self._fs._get_headers(headers)
+        except TransportError as error:
+            raise connection_failed(SERVICE, url, error) from None
+        except Exception:  # What a token that cannot be renewed raises depends on gcsfs's release.
+            raise RefusedError(f"Cannot sign in for {url}. {_CHECK_ACCESS}") from None
+
+    def _refusal(self, url: str, status: int, body: bytes) -> StorageError:
+        message = body.decode(errors="replace")
+        with suppress(ValueError, KeyError, TypeError):
+            message = str(json.loads(body)["error"]["message"])
+        answer = ErrorAnswer(SERVICE, url, status, "", message)
+        return answer.error(self._options, _ADVICE.get(status, ""), transient=False)
 
 
 def _objects(url: str) -> str:
@@ -38,8 +127,8 @@ class GcsStore(ObjectStore):
     service = SERVICE
 
     @cached_property
-    def client(self) -> Client:
-        return Client(self.options, self.retrier)
+    def client(self) -> GcsClient:
+        return GcsClient(self.options, self.retrier)
 
     def listing(self, url: str) -> Listing:
         prefix, listing, token = bucket_and_key(f"{url}/")[1], Listing({}, []), None
@@ -70,10 +159,10 @@ class GcsStore(ObjectStore):
                 return None
             raise
 
-    def open(self, file: StoredFile) -> "_Reader":
-        return _Reader(self, file)
+    def open(self, file: StoredFile) -> "_GcsReader":
+        return _GcsReader(self, file)
 
-    def peek(self, url: str) -> Small | None:
+    def peek(self, url: str) -> SmallObject | None:
         async def whole(response: Any) -> bytes:
             return bytes(await response.read())
 
@@ -86,7 +175,7 @@ class GcsStore(ObjectStore):
                 if error.status not in (404, 412):
                     raise
             else:
-                return Small(data, tag, age.total_seconds())
+                return SmallObject(data, tag, age.total_seconds())
         return None
 
     def put(self, url: str, data: bytes) -> None:
@@ -130,7 +219,7 @@ class GcsStore(ObjectStore):
 
 
 @dataclass(slots=True)
-class _Reader:
+class _GcsReader:
     store: GcsStore
     file: StoredFile
     is_vouched_for: bool = True

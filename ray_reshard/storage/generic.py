@@ -10,11 +10,10 @@ import fsspec
 
 from ray_reshard.core.errors import ReshardError, StorageError, TransientStorageError, UsageError
 from ray_reshard.core.sources import Reader
-from ray_reshard.storage import patience
+from ray_reshard.storage import retries
 from ray_reshard.storage.attempt import in_thread, receive
 from ray_reshard.storage.objects import TRANSIENT_STATUSES
-from ray_reshard.storage.patience import Patience
-from ray_reshard.storage.retries import Retrier
+from ray_reshard.storage.retries import Retrier, RetryBudget
 from ray_reshard.storage.store import Listing, Store, StoredFile
 
 R = TypeVar("R")
@@ -28,13 +27,13 @@ class GenericStore(Store):
     settings: Mapping[str, Any] = {"use_listings_cache": False}
 
     def __init__(
-        self, protocol: str, options: Mapping[str, Any], run: Patience | None = None
+        self, protocol: str, options: Mapping[str, Any], run: RetryBudget | None = None
     ) -> None:
         self._protocol, self.options = protocol, dict(options)
-        self._retrier = Retrier(self.service, run or patience.current())
+        self._retrier = Retrier(self.service, run or retries.current_budget())
 
     def __reduce__(self) -> tuple[type["GenericStore"], tuple[object, ...]]:
-        return type(self), (self._protocol, self.options, self._retrier.patience)
+        return type(self), (self._protocol, self.options, self._retrier.budget)
 
     @property
     def service(self) -> str:
@@ -100,7 +99,7 @@ class GenericStore(Store):
         return StoredFile(self, url, entry["size"], f"{entry['size']}-{version}")
 
     def open(self, file: StoredFile) -> Reader:
-        return _Reader(self, file)
+        return _GenericReader(self, file)
 
     def put(self, url: str, data: bytes) -> None:
         self._prepare_for(url)
@@ -129,7 +128,7 @@ class GenericStore(Store):
 
 
 @dataclass(frozen=True, slots=True)
-class _Reader:
+class _GenericReader:
     store: GenericStore
     file: StoredFile
 

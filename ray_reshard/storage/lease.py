@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import msgspec
 
 from ray_reshard.core.errors import StorageError
-from ray_reshard.storage.holder import Holder, held_by
+from ray_reshard.storage.claims import Holder, held_by
 from ray_reshard.storage.objects import ObjectStore
 
 LEASE_SECONDS = 20.0
@@ -20,7 +20,7 @@ _WATCH_SECONDS = 0.25
 _released: set[str] = set()
 
 
-class _Record(msgspec.Struct):
+class _LeaseRecord(msgspec.Struct):
     holder: Holder
     token: str
     renewals: int
@@ -29,8 +29,8 @@ class _Record(msgspec.Struct):
 
 
 @dataclass(frozen=True, slots=True)
-class _Found:
-    record: _Record | None
+class _StoredLease:
+    record: _LeaseRecord | None
     tag: str
     age: float
 
@@ -40,7 +40,7 @@ class Lease:
 
     def __init__(self, store: ObjectStore, target: str, url: str) -> None:
         self._store, self._target, self._url = store, target, url
-        self._record = _Record(Holder.this_process(), os.urandom(16).hex(), 0, LEASE_SECONDS)
+        self._record = _LeaseRecord(Holder.this_process(), os.urandom(16).hex(), 0, LEASE_SECONDS)
         self._writing, self._ended = threading.Lock(), threading.Event()
         self.lost = False
         while not self._write(self._wait_until_free()):
@@ -71,13 +71,13 @@ class Lease:
         self._renewed_at = began
         return True
 
-    def _read(self) -> _Found | None:
+    def _read(self) -> _StoredLease | None:
         if (found := self._store.peek(self._url)) is None:
             return None
         record = None
         with suppress(msgspec.DecodeError):
-            record = msgspec.json.decode(found.data, type=_Record)
-        return _Found(record, found.tag, found.age)
+            record = msgspec.json.decode(found.data, type=_LeaseRecord)
+        return _StoredLease(record, found.tag, found.age)
 
     def _own_tag(self) -> str | None:
         found = self._read()

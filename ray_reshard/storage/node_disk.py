@@ -1,9 +1,10 @@
-"""One node's own disk, as its agent serves it: the named folders and nothing else."""
+"""The disks of a cluster's nodes: how a command reaches them, and what each node's agent serves."""
 
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import closing
-from typing import NamedTuple
+from contextvars import ContextVar
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import xxhash
@@ -11,14 +12,65 @@ import xxhash
 from ray_reshard.core.errors import StorageError
 from ray_reshard.core.sizes import MIB
 from ray_reshard.core.sources import Reader, Rows
+from ray_reshard.storage.claims import FileLock
 from ray_reshard.storage.local import LocalStore
-from ray_reshard.storage.lock import FileLock
 from ray_reshard.storage.store import Privacy, StoredFile
+
+SCHEME = "nodes://"
 
 _BLOCK = 4 * MIB
 
 
-class Copy(NamedTuple):
+class Node(NamedTuple):
+    """A user may call it by any of `names`, and messages call it by the first."""
+
+    id: str
+    names: tuple[str, ...]
+    cores: float
+
+    def __str__(self) -> str:
+        return self.names[0]
+
+
+class LostNodeError(StorageError):
+    pass
+
+
+class NodeLink(Protocol):
+    """It is pickled to workers."""
+
+    @property
+    def nodes(self) -> Sequence[Node]: ...
+
+    @property
+    def roots(self) -> Sequence[str]: ...
+
+    def here(self) -> str | None:
+        """Return the id of the node whose disk this process has, if it is a worker."""
+
+    def ask(self, calls: Iterable[tuple[Node, str, tuple[Any, ...]]]) -> list[Any]:
+        """Call methods of each node's `Disk` at once. An answer may be a ReshardError."""
+
+
+current: ContextVar[NodeLink | None] = ContextVar("link", default=None)
+
+
+def ask(link: NodeLink, nodes: Iterable[Node], method: str, *arguments: Any) -> list[Any]:
+    return answers(link.ask((node, method, arguments) for node in nodes))
+
+
+def answers(found: list[Any]) -> list[Any]:
+    for answer in found:
+        if isinstance(answer, Exception):
+            raise answer
+    return found
+
+
+def path_of(url: str) -> str:
+    return url.removeprefix(SCHEME)
+
+
+class FileOnNode(NamedTuple):
     """A file on one node."""
 
     size: int
@@ -30,7 +82,7 @@ class Disk:
     def __init__(self, roots: Sequence[str]) -> None:
         self._roots, self._store = roots, LocalStore()
         self._locks: dict[str, FileLock] = {}
-        self._digests: dict[tuple[str, Copy], str] = {}
+        self._digests: dict[tuple[str, FileOnNode], str] = {}
 
     def _is_served(self, path: str) -> bool:
         real = f"{os.path.realpath(path)}/"
@@ -56,14 +108,14 @@ class Disk:
     def real_path(self, path: str) -> str:
         return os.path.realpath(path)
 
-    def listing(self, path: str) -> tuple[dict[str, Copy], list[str]]:
+    def listing(self, path: str) -> tuple[dict[str, FileOnNode], list[str]]:
         if not self._is_served(path):
             return {}, []
         listing = self._store.listing(path)
         return {name: self._copy(file) for name, file in listing.files.items()}, listing.folders
 
-    def _copy(self, file: StoredFile) -> Copy:
-        return Copy(file.size, file.version, repr(self._store.stamp(file)))
+    def _copy(self, file: StoredFile) -> FileOnNode:
+        return FileOnNode(file.size, file.version, repr(self._store.stamp(file)))
 
     def privacy(self, paths: Sequence[str]) -> Privacy:
         return self._store.privacy(list(filter(self._is_served, paths)))
@@ -71,14 +123,14 @@ class Disk:
     def dangling(self, path: str) -> list[str]:
         return self._store.dangling(path) if self._is_served(path) else []
 
-    def stat(self, path: str) -> Copy | None:
+    def stat(self, path: str) -> FileOnNode | None:
         file = self._store.stat(path) if self._is_served(os.path.dirname(path)) else None
         return self._copy(file) if file else None
 
-    def open(self, path: str, copy: Copy) -> Reader:
+    def open(self, path: str, copy: FileOnNode) -> Reader:
         return StoredFile(self._store, self._served(path), copy.size, copy.version).open()
 
-    def read(self, path: str, copy: Copy, wanted: Sequence[Rows]) -> bytes:
+    def read(self, path: str, copy: FileOnNode, wanted: Sequence[Rows]) -> bytes:
         """Return the rows one after the other, without what lies between them."""
         found = []
         with closing(self.open(path, copy)) as reader:
@@ -93,7 +145,7 @@ class Disk:
                     )
         return b"".join(found)
 
-    def digest(self, path: str, copy: Copy) -> str:
+    def digest(self, path: str, copy: FileOnNode) -> str:
         if (path, copy) not in self._digests:
             digest, block = xxhash.xxh3_128(), memoryview(bytearray(min(_BLOCK, copy.size)))
             with closing(self.open(path, copy)) as reader:

@@ -3,25 +3,149 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any
 
-from ray_reshard.core.errors import DamagedCheckpointError, UsageError
-from ray_reshard.core.sources import Reader
-from ray_reshard.storage import node_link
-from ray_reshard.storage.node_disk import Copy
-from ray_reshard.storage.node_files import NodeFile, NodesClaim, StagedOnNodes, open_file
-from ray_reshard.storage.node_link import Link, Node, answers, ask, path_of
+from ray_reshard.core.errors import DamagedCheckpointError, ReshardError, UsageError
+from ray_reshard.core.sizes import MIB
+from ray_reshard.core.sources import Reader, Rows
+from ray_reshard.storage import node_disk
+from ray_reshard.storage.node_disk import (
+    Disk,
+    FileOnNode,
+    LostNodeError,
+    Node,
+    NodeLink,
+    answers,
+    ask,
+    path_of,
+)
 from ray_reshard.storage.state import FOLDER
 from ray_reshard.storage.store import Listing, Privacy, Store, StoredFile
 
-_Copies = list[tuple[Node, Copy]]
+# No more than this of one request is ever in Ray's object store.
+_MESSAGE = 8 * MIB
+
+_Copies = list[tuple[Node, FileOnNode]]
 # Each node of a run writes its own, and no conversion reads or carries them.
 _OF_ONE_NODE = re.compile(
     r"(.*[-_.])?logs?([-_.]\w+)?\.(txt|jsonl?|csv)|.*\.(log|out|err)(\.\d+)?|.*\.tfevents\..*"
     r"|training_args\.bin|\.DS_Store"
 )
+
+
+@dataclass(frozen=True, slots=True)
+class NodeFile(StoredFile):
+    copies: tuple[tuple[Node, FileOnNode], ...]
+
+    @property
+    def nodes(self) -> tuple[str, ...]:
+        return tuple(node.id for node, _ in self.copies)
+
+
+def open_file(link: NodeLink, file: NodeFile) -> Reader:
+    here = link.here()
+    for node, copy in file.copies:
+        if node.id == here:
+            return Disk(link.roots).open(path_of(file.url), copy)
+    # Readers of a replicated file begin with different nodes.
+    first = hash(here) % len(file.copies)
+    return _NodeReader(link, path_of(file.url), [*file.copies[first:], *file.copies[:first]])
+
+
+@dataclass(slots=True)
+class _NodeReader:
+    link: NodeLink
+    path: str
+    copies: list[tuple[Node, FileOnNode]]
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        for start in range(0, len(buffer), _MESSAGE):
+            part = buffer[start : start + _MESSAGE]
+            self.gather_into([Rows(offset + start, 1, len(part), len(part))], part)
+
+    def gather_into(self, wanted: Sequence[Rows], buffer: memoryview) -> None:
+        while True:
+            copies = self.copies
+            node, copy = copies[0]
+            try:
+                buffer[:] = ask(self.link, [node], "read", self.path, copy, wanted)[0]
+                return
+            except LostNodeError:
+                if len(copies) == 1:
+                    raise
+                self.copies = copies[1:]
+
+    def close(self) -> None:
+        pass
+
+
+@dataclass(frozen=True, slots=True)
+class StagedOnNodes:
+    """It is its own writer, since nothing stays open."""
+
+    link: NodeLink
+    homes: tuple[Node, ...]
+    url: str
+    handle: str
+    kept: Privacy
+
+    @property
+    def nodes(self) -> tuple[str, ...]:
+        return tuple(node.id for node in self.homes)
+
+    def _each(self, method: str, *arguments: Any) -> None:
+        here, paths = self.link.here(), (path_of(self.url), path_of(self.handle))
+        if here in self.nodes:
+            getattr(Disk(self.link.roots), method)(*paths, *arguments)
+        if others := [node for node in self.homes if node.id != here]:
+            sent = (bytes(a) if isinstance(a, memoryview) else a for a in arguments)
+            ask(self.link, others, method, *paths, *sent)
+
+    def open(self) -> "StagedOnNodes":
+        return self
+
+    def write(self, part: int, offset: int, data: memoryview) -> str:
+        for start in range(0, len(data), _MESSAGE):
+            self._each("write", offset + start, data[start : start + _MESSAGE])
+        return ""
+
+    def close(self) -> None:
+        pass
+
+    def sync(self) -> None:
+        self._each("sync")
+
+    def complete(self, receipts: Sequence[str]) -> None:
+        self._each("complete", self.kept)
+
+    def abort(self) -> None:
+        ask(self.link, self.homes, "delete", path_of(self.handle))
+
+
+class NodesClaim:
+    """A file lock on each node, which ends with its agent, and so with the driver."""
+
+    lost = False
+
+    def __init__(
+        self, link: NodeLink, nodes: Sequence[Node], target: str, url: str, kept: Privacy
+    ) -> None:
+        self._link, self._nodes, self._path = link, nodes, path_of(url)
+        try:
+            ask(link, nodes, "lock", path_of(target), self._path, kept)
+        except ReshardError:
+            self.release()
+            raise
+
+    def renew(self) -> bool:
+        return all(ask(self._link, self._nodes, "holds", self._path))
+
+    def release(self) -> None:
+        with suppress(ReshardError):
+            ask(self._link, self._nodes, "unlock", self._path)
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,14 +160,14 @@ class Homes:
 class NodesStore(Store):
     """Files that several nodes have must be equal, unless they are only there to be replaced."""
 
-    link: Link = field(compare=False)
+    link: NodeLink = field(compare=False)
     compares: bool = True
     homes: Homes | None = field(default=None, compare=False)
     kept: Privacy = field(default=Privacy(), compare=False)
 
     @staticmethod
     def of_this_command(url: str) -> "NodesStore":
-        if (link := node_link.current.get()) is None:
+        if (link := node_disk.current.get()) is None:
             raise UsageError(
                 f"{url} names a folder on the nodes of a Ray cluster. Add --ray auto, or the "
                 "cluster's address."

@@ -2,15 +2,15 @@
 
 import os
 import re
+import threading
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from ray_reshard.core.errors import StorageError, TransientStorageError, UsageError
-from ray_reshard.storage import patience
-from ray_reshard.storage.patience import Patience
-from ray_reshard.storage.retries import Retrier
+from ray_reshard.storage import retries
+from ray_reshard.storage.retries import Retrier, RetryBudget
 from ray_reshard.storage.store import Store
 
 TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504, 509)
@@ -18,6 +18,11 @@ NO_BUCKET = "Create the bucket, or check its name and the endpoint."
 
 _PRIVATE = re.compile(r"(?i)key(_id)?$|secret|token|connection_string|endpoint_url")
 _LEAST_PRIVATE, _LONGEST_MESSAGE = 8, 500
+
+C = TypeVar("C")
+
+_opening = threading.Lock()
+_clients: dict[object, Any] = {}
 
 
 class RefusedError(StorageError):
@@ -29,7 +34,7 @@ class RefusedError(StorageError):
 
 
 @dataclass(frozen=True, slots=True)
-class Small:
+class SmallObject:
     """A small object as it is now. Its `age` is by the store's clock, as hosts' may differ."""
 
     data: bytes
@@ -42,12 +47,12 @@ class ObjectStore(Store):
 
     service: ClassVar[str]
 
-    def __init__(self, options: Mapping[str, Any], run: Patience | None = None) -> None:
+    def __init__(self, options: Mapping[str, Any], run: RetryBudget | None = None) -> None:
         self.options = dict(options)
-        self.retrier = Retrier(self.service, run or patience.current())
+        self.retrier = Retrier(self.service, run or retries.current_budget())
 
     def __reduce__(self) -> tuple[Callable[..., "ObjectStore"], tuple[object, ...]]:
-        return type(self), (self.options, self.retrier.patience)
+        return type(self), (self.options, self.retrier.budget)
 
     def resolve(self, url: str) -> str:
         if not bucket_and_key(url)[0]:
@@ -56,7 +61,7 @@ class ObjectStore(Store):
         return super().resolve(url)
 
     @abstractmethod
-    def peek(self, url: str) -> Small | None: ...
+    def peek(self, url: str) -> SmallObject | None: ...
 
     @abstractmethod
     def put_if(self, url: str, data: bytes, tag: str | None) -> str | None:
@@ -69,7 +74,7 @@ def bucket_and_key(url: str) -> tuple[str, str]:
 
 
 @dataclass(frozen=True, slots=True)
-class Answer:
+class ErrorAnswer:
     """A service's error, in its own words."""
 
     service: str
@@ -107,3 +112,16 @@ def connection_failed(service: str, url: str, error: BaseException) -> Transient
 def require_whole(service: str, url: str, received: int, wanted: int) -> None:
     if received != wanted:
         raise TransientStorageError(f"{service} sent {received:,} of {wanted:,} bytes of {url}.")
+
+
+def shared_client(
+    connect: Callable[[Mapping[str, Any]], C], options: Mapping[str, Any], *prefixes: str
+) -> C:
+    """The client reads the environment variables that begin with one of the `prefixes`."""
+    variables = sorted(item for item in os.environ.items() if item[0].startswith(prefixes))
+    key = (connect, repr(sorted(options.items())), tuple(variables), os.getpid())
+    with _opening:
+        if key not in _clients:
+            _clients[key] = connect(options)
+        client: C = _clients[key]
+    return client

@@ -1,8 +1,9 @@
 """S3 and stores like it: ranged reads pinned to an ETag, and multipart uploads."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from datetime import datetime
 from email.utils import parsedate_to_datetime
 from functools import cached_property
 from typing import Any
@@ -11,13 +12,12 @@ from ray_reshard.storage.attempt import receive
 from ray_reshard.storage.objects import (
     ObjectStore,
     RefusedError,
-    Small,
+    SmallObject,
     bucket_and_key,
     require_whole,
 )
-from ray_reshard.storage.patience import Patience
-from ray_reshard.storage.s3_client import Client
-from ray_reshard.storage.s3_workers import on_worker, settings_to_inherit
+from ray_reshard.storage.retries import RetryBudget
+from ray_reshard.storage.s3_client import S3Client, on_worker, settings_to_inherit
 from ray_reshard.storage.store import Listing, StoredFile
 
 _CHUNK = 256 << 10
@@ -28,15 +28,15 @@ class S3Store(ObjectStore):
     copies_parts = True
 
     def __reduce__(self) -> tuple[Callable[..., "S3Store"], tuple[object, ...]]:
-        return _on_worker, (self.options, self._inherited, self.retrier.patience)
+        return _on_worker, (self.options, self._inherited, self.retrier.budget)
 
     @cached_property
     def _inherited(self) -> dict[str, Any]:
         return settings_to_inherit(self.options, self.client.meta)
 
     @cached_property
-    def client(self) -> Client:
-        return Client(self.options, self.retrier)
+    def client(self) -> S3Client:
+        return S3Client(self.options, self.retrier)
 
     def reaches(self, file: StoredFile) -> bool:
         """Whether the file lies in the same service, and is read with the same credentials."""
@@ -83,13 +83,13 @@ class S3Store(ObjectStore):
         # The answer to HEAD has no body, and so gives no reason.
         return self.client.run(url, by_get)
 
-    def peek(self, url: str) -> Small | None:
-        async def fetch() -> Small:
+    def peek(self, url: str) -> SmallObject | None:
+        async def fetch() -> SmallObject:
             answer = await self.client.request("get_object", url)
             async with answer["Body"]:
                 data = await answer["Body"].read()
             now = parsedate_to_datetime(answer["ResponseMetadata"]["HTTPHeaders"]["date"])
-            return Small(data, answer["ETag"], (now - answer["LastModified"]).total_seconds())
+            return SmallObject(data, answer["ETag"], (now - answer["LastModified"]).total_seconds())
 
         try:
             return self.client.run(url, fetch)
@@ -107,8 +107,8 @@ class S3Store(ObjectStore):
                 return None
             raise
 
-    def open(self, file: StoredFile) -> "_Reader":
-        return _Reader(self.client, file)
+    def open(self, file: StoredFile) -> "_S3Reader":
+        return _S3Reader(self.client, file)
 
     def put(self, url: str, data: bytes) -> None:
         self.client.upload("put_object", url, memoryview(data))
@@ -123,13 +123,15 @@ class S3Store(ObjectStore):
         return Multipart(self, url, handle)
 
 
-def _on_worker(options: Mapping[str, Any], inherited: Mapping[str, Any], run: Patience) -> S3Store:
+def _on_worker(
+    options: Mapping[str, Any], inherited: Mapping[str, Any], run: RetryBudget
+) -> S3Store:
     return S3Store(on_worker(options, inherited), run)
 
 
 @dataclass(frozen=True, slots=True)
-class _Reader:
-    client: Client
+class _S3Reader:
+    client: S3Client
     file: StoredFile
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
@@ -220,3 +222,44 @@ class Multipart:
 
     def _call(self, method: str, **arguments: Any) -> Any:
         return self.store.client.call(method, self.url, UploadId=self.handle, **arguments)
+
+
+def is_open(store: S3Store, url: str, handle: str) -> bool:
+    try:
+        store.client.call("list_parts", url, UploadId=handle, MaxParts=1)
+    except RefusedError as error:
+        if error.status == 404:
+            return False
+        raise
+    return True
+
+
+def abort_unrecorded(
+    store: S3Store, urls: Collection[str], intent_url: str, keep: Collection[str] = ()
+) -> None:
+    """Abort uploads whose id never reached the journal.
+
+    They are those of exactly these files that began after the run wrote down its intent.
+    """
+    since = store.client.call("head_object", intent_url)["LastModified"]
+
+    def abort(url: str) -> None:
+        with suppress(RefusedError):  # Listing uploads is a permission of its own.
+            for handle, began in list(_uploads_of(store, url)):
+                if began >= since and handle not in keep:
+                    store.resume(url, handle).abort()
+
+    store.map(abort, urls)
+
+
+def _uploads_of(store: S3Store, url: str) -> Iterator[tuple[str, datetime]]:
+    key = url.removeprefix("s3://").partition("/")[2]
+    more: dict[str, str] = {}
+    while True:
+        page = store.client.call("list_multipart_uploads", url, Prefix=key, **more)
+        for upload in page.get("Uploads", ()):
+            if upload["Key"] == key:
+                yield upload["UploadId"], upload["Initiated"]
+        if not page.get("IsTruncated"):
+            return
+        more = {"KeyMarker": page["NextKeyMarker"], "UploadIdMarker": page["NextUploadIdMarker"]}

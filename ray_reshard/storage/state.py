@@ -70,7 +70,7 @@ class Receipt(_Versioned, frozen=True, omit_defaults=True):
         return self.job is None or self.job.has_seen(job)
 
 
-class Entry(msgspec.Struct, frozen=True):
+class JournalEntry(msgspec.Struct, frozen=True):
     """A finished task."""
 
     parts: list[tuple[int, int, str]]
@@ -80,7 +80,7 @@ class Entry(msgspec.Struct, frozen=True):
     finite: bool
 
 
-class Run(_Versioned, frozen=True):
+class RunRecord(_Versioned, frozen=True):
     """`clearing` removes the `old` files, and `placing` gives the new ones their names."""
 
     id: str
@@ -92,7 +92,7 @@ class Run(_Versioned, frozen=True):
     stage: Literal["starting", "writing", "clearing", "placing"] = "starting"
     uploads: list[str] = []
     old: list[str] = []
-    entries: list[Entry] = []
+    entries: list[JournalEntry] = []
     """Those that no batch of the journal holds."""
 
     @property
@@ -104,30 +104,30 @@ V = TypeVar("V", bound=_Versioned)
 
 
 @dataclass(frozen=True, slots=True)
-class State:
+class TargetState:
     """While there is a `run`, a `receipt` is that of the checkpoint which it will replace."""
 
-    run: Run | None
+    run: RunRecord | None
     receipt: Receipt | None
     names: list[str]
     """All that lies in the folder of the state, which is more than the receipt after a crash."""
 
     @staticmethod
-    def read(store: Store, url: str) -> "State":
+    def read(store: Store, url: str) -> "TargetState":
         listing = store.listing(f"{url}/{FOLDER}")
-        run = _decode(listing.files.get("run.json"), Run)
+        run = _decode(listing.files.get("run.json"), RunRecord)
         receipt = _decode(listing.files.get("receipt.json"), Receipt)
         _require_inside([*(receipt.files if receipt else ())], f"{url}/{RECEIPT}")
         if run:
             _require_inside([run.id, *run.receipt.files, *run.old], f"{url}/{RUN}")
-        return State(run, receipt, [*listing.files, *listing.folders])
+        return TargetState(run, receipt, [*listing.files, *listing.folders])
 
 
-def unfinished_run(store: Store, url: str) -> Run | None:
-    return _decode(store.stat(f"{url}/{RUN}"), Run)
+def unfinished_run(store: Store, url: str) -> RunRecord | None:
+    return _decode(store.stat(f"{url}/{RUN}"), RunRecord)
 
 
-def unfinished(url: str, run: Run) -> IncompleteCheckpointError:
+def unfinished(url: str, run: RunRecord) -> IncompleteCheckpointError:
     return IncompleteCheckpointError(
         f"{url} is unfinished: its conversion from {run.source} is still running, or was stopped. "
         "Run the same 'ray-reshard convert' command again to resume it, or remove it with "

@@ -214,3 +214,10 @@ class Store(ABC):
 
         with Pool(threads) as pool:
             return list(pool.map(with_share, items))
+
+
+def refuse_pointer(head: bytes, url: str) -> None:
+    if b"version https://git-lfs" in head[:32]:
+        raise DamagedCheckpointError(
+            f"{url} is a Git LFS pointer, not the weights. Run 'git lfs pull' in that repository."
+        )

@@ -31,18 +31,18 @@ from ray_reshard.runtime.progress import Timings
 from ray_reshard.runtime.resources import Resources
 from ray_reshard.runtime.source_checksums import check_receipts
 from ray_reshard.sharding.replicas import replica_comparisons
-from ray_reshard.storage.holder import Claim
+from ray_reshard.storage.claims import Claim
 from ray_reshard.storage.local import LocalStore
-from ray_reshard.storage.patience import hurry_if_interrupted
+from ray_reshard.storage.retries import give_up_soon_if_interrupted
 from ray_reshard.storage.state import (
     CHECKSUMS,
     RECEIPT,
     RUN,
     VERSION,
-    Entry,
     JobRecord,
+    JournalEntry,
     Receipt,
-    Run,
+    RunRecord,
     unfinished_run,
 )
 from ray_reshard.target import staging
@@ -61,7 +61,7 @@ class PlannedRun:
 
     checkpoint: Checkpoint
     planner: Planner
-    run: Run
+    run: RunRecord
 
     @staticmethod
     def of(
@@ -81,7 +81,7 @@ class PlannedRun:
         )
         read = [source for source in sources if not isinstance(source, Computation | Reduction)]
         versions = repr([(source.url, source.size, source.version) for source in read])
-        run = Run(
+        run = RunRecord(
             VERSION,
             id=os.urandom(8).hex(),
             source=checkpoint.url.encode(errors="backslashreplace").decode(),
@@ -100,7 +100,7 @@ class PlannedRun:
 class Resumable:
     """An earlier run of the same plan, and the numbers of its files that have yet to appear."""
 
-    run: Run
+    run: RunRecord
     files: list[int]
 
 
@@ -129,7 +129,7 @@ class Transfer:
         self._resources, self._stages = resources, stages
         self._checks, self._roots = work.run.receipt.checked, roots
         self._copying = Copying(work.planner, target.store, resources)
-        self._entries: list[Entry] = []
+        self._entries: list[JournalEntry] = []
         self._batches: list[str] = []
 
     def __call__(self, earlier: Resumable | None, old: Callable[[], OldFiles]) -> Totals:
@@ -163,18 +163,18 @@ class Transfer:
             check_comparisons(checkpoint, self._resources)
             check_receipts(checkpoint, self._roots, self._resources)
 
-    def _begin(self) -> Run:
+    def _begin(self) -> RunRecord:
         target, run = self._target, self._work.run
         target.store.require_room(target.url, self._work.planner.parts.nbytes, None)
         try:
             return staging.begin(target, run)
         except BaseException as error:
-            hurry_if_interrupted(error)
+            give_up_soon_if_interrupted(error)
             with suppress(ReshardError):
                 staging.discard(target, run)
             raise
 
-    def _take_up(self, run: Run) -> Run:
+    def _take_up(self, run: RunRecord) -> RunRecord:
         target = self._target
         entries, self._batches = read_entries(target, run)
         if FINITE in self._checks and not all(entry.finite for entry in entries):
@@ -186,7 +186,7 @@ class Transfer:
         log.info("Resuming %s after %d tasks.", target.url, len(self._entries))
         return replace(run, receipt=self._work.run.receipt)
 
-    def _write(self, run: Run, *, is_recorded: bool) -> Run:
+    def _write(self, run: RunRecord, *, is_recorded: bool) -> RunRecord:
         """Return the run with the entries that are in no batch, once every part is durable."""
         target, claim = self._target, self._claim
         done = {(file, part) for entry in self._entries for file, part, _ in entry.parts}
@@ -207,7 +207,7 @@ class Transfer:
             last = journal.finish()
             self._require_one_source()
         except BaseException as error:
-            hurry_if_interrupted(error)
+            give_up_soon_if_interrupted(error)
             journal.stop()
             with suppress(StorageError):  # The first failure is the one to report.
                 confirm(claim, target)
@@ -241,7 +241,7 @@ def check_only(work: PlannedRun, checks: Collection[str], resources: Resources) 
         list(copying.run(nowhere, (), checkpoint.url, check_finite=True))
 
 
-def clear(target: Target, run: Run, old: OldFiles, claim: Claim) -> Run:
+def clear(target: Target, run: RunRecord, old: OldFiles, claim: Claim) -> RunRecord:
     """Remove the old checkpoint. From then on, every file under a new name is new."""
     confirm(claim, target)
     _require_own_record(target, run)
@@ -258,14 +258,18 @@ def clear(target: Target, run: Run, old: OldFiles, claim: Claim) -> Run:
     return run
 
 
-def _require_own_record(target: Target, run: Run) -> None:
+def _require_own_record(target: Target, run: RunRecord) -> None:
     """Stop if a second run has taken over, which on storage without locks only the record shows."""
     if (recorded := unfinished_run(target.store, target.url)) is None or recorded.id != run.id:
         raise taken_over(target)
 
 
 def place(
-    target: Target, run: Run, numbers: Sequence[int], entries: Sequence[Entry], checksums: bytes
+    target: Target,
+    run: RunRecord,
+    numbers: Sequence[int],
+    entries: Sequence[JournalEntry],
+    checksums: bytes,
 ) -> None:
     """Give the files of these numbers their names: the markers last, and after the receipt."""
     store, paths = target.store, list(run.receipt.files)
@@ -297,7 +301,7 @@ def place(
     store.settle(map(target.url_of, paths[first_marker:]), target.url)
 
 
-def close(target: Target, run: Run, batches: Sequence[str]) -> None:
+def close(target: Target, run: RunRecord, batches: Sequence[str]) -> None:
     target.delete([RUN, *batches])
     if not target.s3:
         target.store.delete_folder(target.url_of(staging.folder_of(run)))

@@ -15,8 +15,8 @@ from ray_reshard.runtime.computing import relative_errors
 from ray_reshard.runtime.copying import Totals
 from ray_reshard.runtime.progress import Progress, Timings
 from ray_reshard.stages.inputs import Sources
-from ray_reshard.storage import patience, retries
-from ray_reshard.storage.holder import Claim
+from ray_reshard.storage import retries
+from ray_reshard.storage.claims import Claim
 from ray_reshard.storage.state import JobRecord
 from ray_reshard.storage.urls import PathOrUrl, locate_target
 from ray_reshard.target import staging
@@ -81,7 +81,7 @@ def run_conversion(
     job: JobRecord | None = None,
 ) -> Report:
     """With `distrust`, a finished target is verified before it counts as done."""
-    with patience.lasting(options.retry_for):
+    with retries.retrying_for(options.retry_for):
         converting = _ConversionRun(src, dst, options, progress, distrust, job_options, job)
         return predicting_first(converting.attempt)
 

@@ -22,7 +22,7 @@ from ray_reshard.runtime.compare import check_comparisons
 from ray_reshard.runtime.progress import Progress, Timings
 from ray_reshard.runtime.resources import Resources
 from ray_reshard.storage.folder import Folder
-from ray_reshard.storage.state import FOLDER, RECEIPT, JobRecord, Receipt, Run, State
+from ray_reshard.storage.state import FOLDER, RECEIPT, JobRecord, Receipt, RunRecord, TargetState
 from ray_reshard.target import staging
 from ray_reshard.target.commit import OldFiles, PlannedRun, Resumable, check_only
 from ray_reshard.target.folder import Target, claiming
@@ -47,13 +47,15 @@ class LaterStepError(TargetError):
 class TargetContents:
     target: Target
     folder: Folder
-    state: State
+    state: TargetState
 
     @staticmethod
     def of(target: Target) -> "TargetContents":
         store, url = target.store, target.url
         file, folder, state = store.together(
-            lambda: store.stat(url), lambda: Folder.open(store, url), lambda: State.read(store, url)
+            lambda: store.stat(url),
+            lambda: Folder.open(store, url),
+            lambda: TargetState.read(store, url),
         )
         if file:
             raise TargetError(f"The target {url} exists and is a file. Name a folder.")
@@ -117,7 +119,7 @@ class Preparation:
     def __init__(self, work: PlannedRun, writer: Writer, *, overwrite: bool) -> None:
         self._work, self._overwrite = work, overwrite
         self._newcomer = NewCheckpoint(work.checkpoint, writer, work.run.receipt.files)
-        self._broken: Run | None = None
+        self._broken: RunRecord | None = None
         self.replacement = Replacement([], [])
 
     def make(self, contents: TargetContents, *, is_same: bool) -> Resumable | None:
@@ -170,7 +172,7 @@ class Preparation:
         self.replacement = found
 
 
-def _other_run(target: Target, run: Run, work: PlannedRun) -> TargetError:
+def _other_run(target: Target, run: RunRecord, work: PlannedRun) -> TargetError:
     if run.source != work.run.source:
         why = f"of another source, {run.source}"
     elif run.source_hash != work.run.source_hash or run.receipt.plan == work.plan:
@@ -202,7 +204,7 @@ def renew_receipt(contents: TargetContents, work: PlannedRun) -> None:
         renewed = structs.replace(renewed, plan=ours.plan, source_stamp=ours.source_stamp)
     if renewed != receipt:
         with suppress(ReshardError), claiming(target):  # It may be busy, or read-only.
-            state = State.read(target.store, target.url)
+            state = TargetState.read(target.store, target.url)
             if state.receipt == receipt and state.run is None:
                 target.store.put(target.url_of(RECEIPT), msgspec.json.encode(renewed) + b"\n")
 

@@ -11,12 +11,11 @@ from ray_reshard.core.errors import UsageError, some_names
 from ray_reshard.frameworks.framework import Writer
 from ray_reshard.options import Options
 from ray_reshard.running import is_on_nodes
-from ray_reshard.storage.holder import Claim, ClaimedError
+from ray_reshard.storage.claims import Claim, ClaimedError, FileLock
 from ray_reshard.storage.local import LocalStore
-from ray_reshard.storage.lock import FileLock
-from ray_reshard.storage.node_link import SCHEME, Link, Node
-from ray_reshard.storage.patience import hurry_if_interrupted
-from ray_reshard.storage.state import FOLDER, Receipt, State
+from ray_reshard.storage.node_disk import SCHEME, Node, NodeLink
+from ray_reshard.storage.retries import give_up_soon_if_interrupted
+from ray_reshard.storage.state import FOLDER, Receipt, TargetState
 from ray_reshard.storage.store import Store, StoredFile
 
 if TYPE_CHECKING:
@@ -67,7 +66,7 @@ class Target:
 
 def finished_receipt(store: Store, url: str) -> Receipt | None:
     """Return the receipt, if no run is unfinished and every file is there at its size."""
-    state = State.read(store, url)
+    state = TargetState.read(store, url)
     if (
         state.run
         or not state.receipt
@@ -95,7 +94,7 @@ def claiming(target: Target) -> Iterator[Claim]:
     try:
         yield claim
     except BaseException as error:
-        hurry_if_interrupted(error)
+        give_up_soon_if_interrupted(error)
         raise
     finally:
         claim.release()
@@ -166,7 +165,7 @@ def dealt_out(
     return replace(target, store=replace(target.store, homes=Homes(nodes, files))), own
 
 
-def _in_order(link: Link, order: str | Sequence[str]) -> tuple[Node, ...]:
+def _in_order(link: NodeLink, order: str | Sequence[str]) -> tuple[Node, ...]:
     """By default they are the nodes that run tasks, which a head often does not."""
     given = [order] if isinstance(order, str) else order
     names = [name.strip() for text in given for name in text.split(",") if name.strip()]

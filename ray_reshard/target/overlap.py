@@ -16,9 +16,10 @@ from ray_reshard.core.errors import TargetError
 from ray_reshard.core.sources import MemorySource
 from ray_reshard.discovery.file_kinds import DESCRIPTION
 from ray_reshard.pipeline import Conversion
-from ray_reshard.storage import node_link, places
-from ray_reshard.storage.node_link import ask, path_of
+from ray_reshard.storage import node_disk
+from ray_reshard.storage.node_disk import ask, path_of
 from ray_reshard.storage.store import Privacy, Store, StoredFile, stored_files
+from ray_reshard.storage.urls import first_inside, first_on_path
 
 _METADATA = re.compile(rf"{DESCRIPTION}|metadata\.json|.*strateg.*")
 
@@ -28,7 +29,7 @@ def files_read(checkpoint: Checkpoint) -> list[str]:
 
 
 def refuse_overlap(source_urls: Iterable[str], target_url: str) -> None:
-    if url := places.inside(target_url, source_urls):
+    if url := first_inside(target_url, source_urls):
         raise TargetError(
             f"The target {target_url} is or contains the source {url}, which is never "
             "changed. Choose another target."
@@ -40,7 +41,7 @@ def without_side_files_in(folder: str, conversion: Conversion) -> Conversion:
     checkpoint, strays = conversion.arrangement.checkpoint, set()
     for name, content in checkpoint.side_files.items():
         numbers = content.pieces.source.tolist() if "/" in name else []
-        if places.inside(folder, (checkpoint.sources[number].url for number in numbers)):
+        if first_inside(folder, (checkpoint.sources[number].url for number in numbers)):
             strays.add(name)
             for number in numbers:
                 checkpoint.sources[number] = MemorySource(name, b"")
@@ -50,7 +51,7 @@ def without_side_files_in(folder: str, conversion: Conversion) -> Conversion:
 def source_among(urls: Iterable[str], checkpoint: Checkpoint) -> str | None:
     """Return the first URL that is a file of the source, or a link that it is read through."""
     files = files_read(checkpoint)
-    return places.on_the_way(urls, [*files, *_metadata_beside(files)])
+    return first_on_path(urls, [*files, *_metadata_beside(files)])
 
 
 def _metadata_beside(files: list[str]) -> Iterator[str]:
@@ -73,7 +74,7 @@ def privacy_of(checkpoint: Checkpoint, roots: Sequence[str]) -> Privacy:
 
 def refuse_overlap_on_nodes(source_urls: Iterable[str], target_url: str) -> None:
     """On any node, a link may make the two one place. So may the driver's own disk."""
-    if (link := node_link.current.get()) is None or "://" in path_of(target_url):
+    if (link := node_disk.current.get()) is None or "://" in path_of(target_url):
         return
     paths = (path_of(url) for url in source_urls)
     for path in {path for path in paths if os.path.isabs(path)}:

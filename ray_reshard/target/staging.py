@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from ray_reshard.core.errors import ReshardError
 from ray_reshard.storage import retries
-from ray_reshard.storage.holder import Claim
-from ray_reshard.storage.state import CHECKSUMS, FOLDER, RECEIPT, RUN, Entry, Run
+from ray_reshard.storage.claims import Claim
+from ray_reshard.storage.state import CHECKSUMS, FOLDER, RECEIPT, RUN, JournalEntry, RunRecord
 from ray_reshard.storage.store import StoredFile, Upload
 from ray_reshard.target.folder import CLAIM, Target
 
@@ -19,21 +19,21 @@ BATCH_SECONDS = 1.5
 _BATCH = "batch-"
 
 
-def record(target: Target, run: Run) -> None:
+def record(target: Target, run: RunRecord) -> None:
     target.store.put(target.url_of(RUN), msgspec.json.encode(run))
 
 
-def folder_of(run: Run) -> str:
+def folder_of(run: RunRecord) -> str:
     """It holds the journal's batches, and the files of a store that stages by name."""
     return f"{FOLDER}/{run.id}"
 
 
-def _staged(target: Target, run: Run) -> Iterator[tuple[str, int, str]]:
+def _staged(target: Target, run: RunRecord) -> Iterator[tuple[str, int, str]]:
     for number, (path, size) in enumerate(run.receipt.files.items()):
         yield target.url_of(path), size, target.url_of(f"{folder_of(run)}/{number}")
 
 
-def begin(target: Target, run: Run) -> Run:
+def begin(target: Target, run: RunRecord) -> RunRecord:
     """Open every file. The run that is returned has yet to be recorded."""
     record(target, run)
     retried = retries.count()
@@ -44,14 +44,14 @@ def begin(target: Target, run: Run) -> Run:
     return replace(run, stage="writing", uploads=handles)
 
 
-def uploads_of(target: Target, run: Run) -> list[Upload]:
+def uploads_of(target: Target, run: RunRecord) -> list[Upload]:
     """Staged names are never taken from the record, as the folder may have been moved."""
     staged = list(_staged(target, run))
     handles = run.uploads if target.s3 else [name for _, _, name in staged]
     return [target.store.resume(url, h) for (url, _, _), h in zip(staged, handles, strict=False)]
 
 
-def still_open(target: Target, run: Run) -> list[int] | None:
+def still_open(target: Target, run: RunRecord) -> list[int] | None:
     """Return the numbers of the files that have yet to appear, or None if any is lost."""
     sizes = run.receipt.files
     if run.stage == "starting" or (target.s3 and len(run.uploads) != len(sizes)):
@@ -63,10 +63,10 @@ def still_open(target: Target, run: Run) -> list[int] | None:
     return [number for number, opened in enumerate(is_open) if opened]
 
 
-def _are_open(target: Target, run: Run) -> list[bool]:
+def _are_open(target: Target, run: RunRecord) -> list[bool]:
     staged = list(_staged(target, run))
     if s3 := target.s3:
-        from ray_reshard.storage.s3_uploads import is_open
+        from ray_reshard.storage.s3 import is_open
 
         return s3.map(lambda n: is_open(s3, staged[n][0], run.uploads[n]), range(len(staged)))
     files = target.store.listing(target.url_of(folder_of(run))).files
@@ -76,7 +76,7 @@ def _are_open(target: Target, run: Run) -> list[bool]:
     return [n in sizes and (target.store.remote or sizes[n] == size) for _, size, n in staged]
 
 
-def discard(target: Target, run: Run) -> None:
+def discard(target: Target, run: RunRecord) -> None:
     """Remove a run. Of a broken commit, a checkpoint stays only if it is whole."""
     if run.stage == "placing" and still_open(target, run) != []:
         _remove_checkpoint(target, [*reversed(run.receipt.files)], run.markers)
@@ -95,9 +95,9 @@ def _remove_checkpoint(target: Target, paths: list[str], markers: int) -> None:
     target.delete([RECEIPT, CHECKSUMS, *paths[markers:]])
 
 
-def _abort_unrecorded(target: Target, run: Run, keep: Collection[str] = ()) -> None:
+def _abort_unrecorded(target: Target, run: RunRecord, keep: Collection[str] = ()) -> None:
     if s3 := target.s3:
-        from ray_reshard.storage.s3_uploads import abort_unrecorded
+        from ray_reshard.storage.s3 import abort_unrecorded
 
         abort_unrecorded(s3, list(map(target.url_of, run.receipt.files)), target.url_of(RUN), keep)
 
@@ -115,7 +115,7 @@ def sweep(target: Target) -> None:
         target.store.delete_folder(target.url_of(f"{FOLDER}/{name}"))
 
 
-def read_entries(target: Target, run: Run) -> tuple[list[Entry], list[str]]:
+def read_entries(target: Target, run: RunRecord) -> tuple[list[JournalEntry], list[str]]:
     """Return a run's entries, and the paths of its batches."""
     folder = folder_of(run)
     files = target.store.listing(target.url_of(folder)).files
@@ -125,10 +125,10 @@ def read_entries(target: Target, run: Run) -> tuple[list[Entry], list[str]]:
     return entries, [f"{folder}/{name}" for name in names]
 
 
-def _read_batch(file: StoredFile) -> list[Entry]:
+def _read_batch(file: StoredFile) -> list[JournalEntry]:
     """The tasks of a damaged batch are done again."""
     try:
-        return msgspec.json.decode(file.read(0, file.size), type=list[Entry])
+        return msgspec.json.decode(file.read(0, file.size), type=list[JournalEntry])
     except (msgspec.DecodeError, UnicodeError):
         return []
 
@@ -136,18 +136,18 @@ def _read_batch(file: StoredFile) -> list[Entry]:
 class Journal:
     """Writes from a thread of its own, so that no task waits for it."""
 
-    def __init__(self, target: Target, run: Run, claim: Claim, *, is_recorded: bool) -> None:
+    def __init__(self, target: Target, run: RunRecord, claim: Claim, *, is_recorded: bool) -> None:
         self._target, self._run, self._claim = target, run, claim
         self._uploads = uploads_of(target, run)
         self._is_recorded = is_recorded
-        self._waiting: deque[Entry] = deque()
+        self._waiting: deque[JournalEntry] = deque()
         self._failure: ReshardError | None = None
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._keep, name="journal", daemon=True)
         self.batches: list[str] = []
         self._thread.start()
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: JournalEntry) -> None:
         self._waiting.append(entry)
         if self._failure:
             raise self._failure
@@ -156,7 +156,7 @@ class Journal:
         self._ended.set()
         self._thread.join()
 
-    def finish(self) -> list[Entry]:
+    def finish(self) -> list[JournalEntry]:
         """Make everything durable, and return the entries that are in no batch."""
         self.stop()
         if self._failure:
@@ -177,7 +177,7 @@ class Journal:
             self._target.store.put(self._target.url_of(path), msgspec.json.encode(entries))
             self.batches.append(path)
 
-    def _sync(self, entries: Iterable[Entry]) -> None:
+    def _sync(self, entries: Iterable[JournalEntry]) -> None:
         try:
             for file in {file for entry in entries for file, _, _ in entry.parts}:
                 self._uploads[file].sync()

@@ -22,7 +22,7 @@ from ray_reshard.runtime.checksums import Checksums, differing_rows
 from ray_reshard.runtime.copying import Copying, Nowhere
 from ray_reshard.runtime.resources import Resources
 from ray_reshard.storage.local import LocalStore
-from ray_reshard.storage.state import CHECKSUMS, Entry, Receipt
+from ray_reshard.storage.state import CHECKSUMS, JournalEntry, Receipt
 from ray_reshard.storage.store import StoredFile
 from ray_reshard.target.folder import Target
 
@@ -89,7 +89,7 @@ def stamp_of(sources: Sequence[Source]) -> str:
     return xxhash.xxh3_64_hexdigest(repr(stamps).encode()) if stamps else ""
 
 
-def gives_entries(planner: Planner, entries: Sequence[Entry], resources: Resources) -> bool:
+def gives_entries(planner: Planner, entries: Sequence[JournalEntry], resources: Resources) -> bool:
     """Whether the plan gives the bytes that these tasks wrote."""
     written = {(file, part) for entry in entries for file, part, _ in entry.parts}
     rows = checksums.rows_of(entries)

@@ -11,7 +11,7 @@ import pytest
 import ray_reshard
 from ray_reshard.runtime import checksums
 from ray_reshard.storage import lease
-from ray_reshard.storage.holder import ClaimedError
+from ray_reshard.storage.claims import ClaimedError
 from ray_reshard.storage.urls import locate
 from ray_reshard.target.folder import Target, claiming
 from tests.support.command import run

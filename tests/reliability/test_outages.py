@@ -15,16 +15,15 @@ from ray_reshard.core.durations import format_duration, parse_duration
 from ray_reshard.core.errors import TransientStorageError, UsageError
 from ray_reshard.core.stopping import Pool
 from ray_reshard.jobs.job import read_job
-from ray_reshard.storage import patience
-from ray_reshard.storage.patience import Patience
-from ray_reshard.storage.retries import Retrier
+from ray_reshard.storage import retries
+from ray_reshard.storage.retries import Retrier, RetryBudget
 from tests.support.llama import save_llama
 from tests.support.places import converted, keys_of, visible
 from tests.support.proxy import Outage, Refusal
 
 
 def test_an_outage_is_waited_out_aloud(tmp_path, small, bucket, bucket_proxy, caplog, monkeypatch):
-    monkeypatch.setattr(patience, "_FIRST_NOTICE_SECONDS", 0)
+    monkeypatch.setattr(retries, "_FIRST_NOTICE_SECONDS", 0)
     monkeypatch.setattr(logging.getLogger("ray_reshard"), "propagate", True)
     bucket_proxy.fault = Outage("reset", 0.5, begins=lambda request: request.is_part)
     assert ray_reshard.convert(small, bucket.url("out"), tp=2).retries
@@ -42,7 +41,7 @@ def test_trying_is_bounded_by_time_and_not_by_attempts(small, s3, proxy, monkeyp
 
 @pytest.mark.parametrize("fault", [503, "hang"])
 def test_an_outage_past_the_retry_time_leaves_a_run_to_resume(small, s3, proxy, fault, monkeypatch):
-    monkeypatch.setattr(patience, "_LEAST_SILENCE", 3)
+    monkeypatch.setattr(retries, "_LEAST_SILENCE", 3)
     proxy.fault = Outage(fault, 600, begins=lambda request: request.is_part)
     with pytest.raises(ReshardError, match=r"(SlowDown|not answer).* Gave up after.* --retry-for"):
         ray_reshard.convert(small, s3.url("out"), retry_for="0.5s")
@@ -80,7 +79,7 @@ def test_a_job_takes_the_retry_time_and_does_not_count_it_as_a_change(tmp_path, 
 
 def test_requests_back_off_together():
     """Each on its own would make 32 attempts in every round."""
-    attempts, retrier = [], Retrier("S3", Patience(1.5))
+    attempts, retrier = [], Retrier("S3", RetryBudget(1.5))
 
     def start():
         attempts.append(future := Future())

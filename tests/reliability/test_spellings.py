@@ -13,7 +13,7 @@ import ray_reshard
 from ray_reshard import ReshardError
 from ray_reshard.core.errors import UsageError
 from ray_reshard.frameworks.registry import WRITERS
-from ray_reshard.storage import places
+from ray_reshard.storage.urls import first_inside
 from tests.support.llama import files_of, save_llama
 from tests.support.places import converted, in_format, keys_of, put, ready_for, visible
 from tests.support.tensors import save_file
@@ -74,10 +74,10 @@ def test_an_object_url_with_an_odd_segment_is_refused(small, s3, path):
 
 
 def test_a_store_with_two_names_is_one_store():
-    assert places.inside("gcs://b/run", ["gs://b/run/model"])
-    assert places.inside("az://c/run", ["abfss://c@account.dfs.core.windows.net/run"])
-    assert places.inside("az://c/a\\b.", ["az://c/a/b/model"])
-    assert not places.inside("gs://b/run", ["gs://b/run2/model", "s3://b/run", "/b/run"])
+    assert first_inside("gcs://b/run", ["gs://b/run/model"])
+    assert first_inside("az://c/run", ["abfss://c@account.dfs.core.windows.net/run"])
+    assert first_inside("az://c/a\\b.", ["az://c/a/b/model"])
+    assert not first_inside("gs://b/run", ["gs://b/run2/model", "s3://b/run", "/b/run"])
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 
 import ray_reshard
 from ray_reshard import ReshardError
-from ray_reshard.storage import node_link
+from ray_reshard.storage import node_disk
 from ray_reshard.storage.node_disk import Disk
 from tests.support.tensors import assert_same_bits, save_file
 
@@ -40,13 +40,13 @@ class Agents:
 
 @pytest.fixture
 def disks(tmp_path):
-    folders = {node_link.Node(name, (name,), 1): tmp_path / name for name in ("n0", "n1")}
+    folders = {node_disk.Node(name, (name,), 1): tmp_path / name for name in ("n0", "n1")}
     for folder in folders.values():
         folder.mkdir()
     save_file(tmp_path / "n0/model.safetensors", WEIGHTS)
-    token = node_link.current.set(Agents(folders))
+    token = node_disk.current.set(Agents(folders))
     yield list(folders.values())
-    node_link.current.reset(token)
+    node_disk.current.reset(token)
 
 
 def test_logs_may_differ_between_nodes_but_a_tokenizer_may_not(disks):

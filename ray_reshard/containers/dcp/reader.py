@@ -8,14 +8,13 @@ from ray_reshard.containers.dcp import metadata as dcp_metadata
 from ray_reshard.containers.dcp.items import Contents, Items
 from ray_reshard.containers.dcp.listing import Listing, decode, row_keys
 from ray_reshard.containers.options import ReadOptions
-from ray_reshard.containers.pointers import refuse_pointer
 from ray_reshard.core.arrays import Ints, ints
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.dtypes import BYTE
 from ray_reshard.core.errors import IncompleteCheckpointError, UnsupportedError
 from ray_reshard.core.tensor import Pieces, Tensor
 from ray_reshard.storage.folder import Folder
-from ray_reshard.storage.store import StoredFile
+from ray_reshard.storage.store import StoredFile, refuse_pointer
 
 # Up to here, reading every head from a disk is quick, and finds damage before any write.
 MAX_CHUNKS_CHECKED_AHEAD = 20_000

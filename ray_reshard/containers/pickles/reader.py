@@ -15,10 +15,9 @@ from ray_reshard.containers.pickles.calls import (
     set_items,
 )
 from ray_reshard.containers.pickles.objects import PERSISTENT, Blob, Global, Instance
-from ray_reshard.containers.pointers import refuse_pointer
 from ray_reshard.core import limits
 from ray_reshard.core.errors import DamagedCheckpointError, IncompleteCheckpointError
-from ray_reshard.storage.store import StoredFile
+from ray_reshard.storage.store import StoredFile, refuse_pointer
 
 MAX_INLINE_BYTES = 4096
 _MAX_INLINE_TEXT = 1 << 20

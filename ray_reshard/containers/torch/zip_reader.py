@@ -4,7 +4,6 @@ import struct
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ray_reshard.containers.pointers import refuse_pointer
 from ray_reshard.containers.torch import zip_layout as layout
 from ray_reshard.core import limits
 from ray_reshard.core.errors import (
@@ -12,7 +11,7 @@ from ray_reshard.core.errors import (
     IncompleteCheckpointError,
     UnsupportedError,
 )
-from ray_reshard.storage.store import StoredFile
+from ray_reshard.storage.store import StoredFile, refuse_pointer
 
 _OLD_FORMAT = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46"
 _LONGEST_EXTRA = 28 + 4 + layout.ALIGNMENT

@@ -7,7 +7,6 @@ from itertools import groupby
 
 import numpy as np
 
-from ray_reshard.containers.pointers import refuse_pointer
 from ray_reshard.containers.protobuf import (
     Message,
     TruncatedError,
@@ -30,7 +29,7 @@ from ray_reshard.core.shard import Shard
 from ray_reshard.core.sources import MemorySource
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.frameworks.registry import file_reader
-from ray_reshard.storage.store import StoredFile
+from ray_reshard.storage.store import StoredFile, refuse_pointer
 
 RECORD_BYTES = 512 << 20
 DTYPE_NAMES = {

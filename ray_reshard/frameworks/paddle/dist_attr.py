@@ -99,7 +99,7 @@ def to_dict(grid: Placement) -> dict[str, list[Any]]:
         "process_group": list(mesh.ranks or range(mesh.size)),
         "dims_mapping": [mesh.names.index(axes[0]) if axes else -1 for axes in grid.shard],
     }
-    # Paddle skips its merge_block only if the saved dict equals the program's, names and all.
+    # Paddle skips its merge only if the saved dict equals the program's, names and all.
     if mesh.names != axis_names(len(mesh.names)):
         attr["dim_names"] = list(mesh.names)
     return attr

@@ -74,7 +74,7 @@ def _without_towers_head(checkpoint: Checkpoint, config: dict[str, Any]) -> Chec
 def _has_receipt(folder: Folder) -> bool:
     """Whether we wrote these very files."""
     is_there = state.FOLDER in folder.folders
-    receipt = state.State.read(folder.store, folder.url).receipt if is_there else None
+    receipt = state.TargetState.read(folder.store, folder.url).receipt if is_there else None
     sizes = {match[0]: file.size for match, file in folder.matching(RANK_FILES)}
     return receipt is not None and sizes.items() <= receipt.files.items()
 
