@@ -11,8 +11,13 @@ from ray_reshard.model.degrees import ModelLayouts
 from ray_reshard.ops.repacking import repacked
 from ray_reshard.options import Options
 from ray_reshard.pipeline import open_source
-from ray_reshard.report.choices import Choice, Chooser, Refusal
-from ray_reshard.report.normalisations import Normalisation, normalisations
+from ray_reshard.report.layouts import (
+    DegreeSearch,
+    Normalisation,
+    RefusedDegrees,
+    WorkableDegrees,
+    normalisations,
+)
 from ray_reshard.running import on_nodes
 from ray_reshard.sharding.rules import RuleLayout
 from ray_reshard.stages.editing import edited, selected
@@ -29,8 +34,8 @@ class Layouts:
 
     source: str
     devices: int
-    workable: list[Choice]
-    refused: list[Refusal]
+    workable: list[WorkableDegrees]
+    refused: list[RefusedDegrees]
     norms: list[Normalisation] | None
 
 
@@ -68,7 +73,7 @@ def layouts(
         return edited(imported(selected(source, asked), asked), asked)
 
     flat = replace(request, layout=None, degrees={"fsdp": 1})
-    chooser = Chooser(
+    chooser = DegreeSearch(
         lambda: sharded(edited_for(layout=None), flat),
         lambda: model_layouts(edited_for(layout=None, degrees={"tp": 1})),
         repacked,
@@ -83,12 +88,12 @@ def layouts(
             declared, checkpoint = [], source
         norms = normalisations(declared, checkpoint.tensors, tuple(norm_input), devices)
     choices = list(chooser.choices(devices))
-    workable = [choice for choice in choices if isinstance(choice, Choice)]
+    workable = [choice for choice in choices if isinstance(choice, WorkableDegrees)]
     return Layouts(
         source=source.url,
         devices=devices,
         workable=sorted(workable, key=lambda choice: choice.bytes_per_rank),
-        refused=[choice for choice in choices if isinstance(choice, Refusal)],
+        refused=[choice for choice in choices if isinstance(choice, RefusedDegrees)],
         norms=norms,
     )
 

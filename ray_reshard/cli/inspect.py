@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from ray_reshard.api.inspect import Inspection
     from ray_reshard.api.layouts import Layouts
     from ray_reshard.api.models import FamilyInfo
-    from ray_reshard.report.normalisations import Normalisation
+    from ray_reshard.report.layouts import Normalisation
 
 
 _LAYOUTS_EXAMPLES = """\b

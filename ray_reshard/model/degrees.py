@@ -15,10 +15,10 @@ from ray_reshard.model.forms import stored_once, tied_names, with_head_copy
 from ray_reshard.model.placing import Places
 from ray_reshard.model.structure import Block, Model, Slot
 from ray_reshard.sharding.arrangement import Arrangement
+from ray_reshard.sharding.cut_checks import by_sections, require_sound_cuts
 from ray_reshard.sharding.norms import require_uncut
 from ray_reshard.sharding.rules import mesh_of
 from ray_reshard.sharding.scales import placed_as_weights
-from ray_reshard.sharding.soundness import by_sections, require_sound_cuts
 from ray_reshard.sharding.spread import Only, dealt
 
 _LARGEST_SUGGESTED = 256

@@ -9,7 +9,7 @@ from ray_reshard.core.parameter import part_name
 from ray_reshard.ops.changes import Changes, changed
 from ray_reshard.ops.packing import parts_of
 from ray_reshard.sharding.arrangement import Arrangement
-from ray_reshard.sharding.packed import placed_part
+from ray_reshard.sharding.cut_checks import placed_part
 
 
 def repacked(arrangement: Arrangement) -> Arrangement:

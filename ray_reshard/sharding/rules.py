@@ -15,10 +15,10 @@ from ray_reshard.core.placement import Placement, Section
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.sharding import scales
 from ray_reshard.sharding.arrangement import Arrangement
+from ray_reshard.sharding.cut_checks import by_sections, require_sound_cuts
 from ray_reshard.sharding.join import join
 from ray_reshard.sharding.norms import require_uncut
 from ray_reshard.sharding.replicas import sampled_replicas
-from ray_reshard.sharding.soundness import by_sections, require_sound_cuts
 from ray_reshard.sharding.spec import LayoutSpec, Rule
 from ray_reshard.sharding.spread import Only, Spreader
 

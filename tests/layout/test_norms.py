@@ -12,8 +12,7 @@ from ray_reshard.core.mesh import Mesh
 from ray_reshard.core.placement import Placement
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.sharding.arrangement import Arrangement
-from ray_reshard.sharding.norm_strategies import SizedNorm
-from ray_reshard.sharding.norms import Norm, require_uncut
+from ray_reshard.sharding.norms import Norm, SizedNorm, require_uncut
 
 MESH = Mesh.of({"fsdp": 2, "tp": 2, "one": 1})
 

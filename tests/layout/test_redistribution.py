@@ -12,10 +12,9 @@ from ray_reshard.core.placement import Placement, Section
 from ray_reshard.core.shard import Shard
 from ray_reshard.core.sources import MemorySource
 from ray_reshard.core.tensor import Tensor
+from ray_reshard.sharding.collectives import redistribute, total_bytes
 from ray_reshard.sharding.join import join
-from ray_reshard.sharding.redistribution.cut import Cut
-from ray_reshard.sharding.redistribution.infer import redistribute
-from ray_reshard.sharding.redistribution.steps import total_bytes
+from ray_reshard.sharding.tiling import Distribution
 from tests.support.cluster import block, simulate
 from tests.support.shared import shared_path
 
@@ -31,7 +30,7 @@ def placed(matrix, *shard, ranks=None, **options):
 
 
 def cut_of(placement, shape):
-    return Cut.of_selections(shape, placement.selections(shape))
+    return Distribution.of_selections(shape, placement.selections(shape))
 
 
 def between(shape, source, target):

@@ -11,9 +11,8 @@ from ray_reshard.core.mesh import Mesh
 from ray_reshard.core.placement import Placement, Section
 from ray_reshard.core.sources import MemorySource
 from ray_reshard.report.explain import describe, explain
-from ray_reshard.report.groups import group_tensors
-from ray_reshard.report.source_ranks import rank_of_sources
-from ray_reshard.report.traffic import bytes_per_rank, traffic
+from ray_reshard.report.groups import group_tensors, rank_of_sources
+from ray_reshard.report.page import bytes_per_rank, traffic
 from tests.support.cluster import simulate
 from tests.support.plans import arranged, stored
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ray_reshard.sharding.redistribution.simulator import Cluster
+from tests.support.simulator import Cluster
 
 
 def block(whole, box):

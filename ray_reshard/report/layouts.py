@@ -1,18 +1,20 @@
-"""Every way to factor a number of devices into --tp, --pp, --ep and --fsdp."""
+"""What `layouts` lists: the degrees that work on some devices, and the strategies of norms."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from ray_reshard.core.arrays import Ints, Shape, ints
-from ray_reshard.core.errors import LayoutError, UnsupportedError
+from ray_reshard.core.errors import LayoutError, UnsupportedError, UsageError
 from ray_reshard.core.placement import Placement
+from ray_reshard.core.tensor import Tensor
 from ray_reshard.model.degrees import ModelLayouts
 from ray_reshard.sharding.arrangement import Arrangement
-from ray_reshard.sharding.norm_strategies import divisors
+from ray_reshard.sharding.norms import Norm, NormStrategy, SizedNorm, divisors, matching
 
 _CUT = -2
 
@@ -26,7 +28,7 @@ class Degrees:
 
 
 @dataclass(frozen=True, slots=True)
-class Choice(Degrees):
+class WorkableDegrees(Degrees):
     """The tensor bytes of the fullest rank and of the emptiest."""
 
     bytes_per_rank: int
@@ -34,7 +36,7 @@ class Choice(Degrees):
 
 
 @dataclass(frozen=True, slots=True)
-class Refusal(Degrees):
+class RefusedDegrees(Degrees):
     reason: str
 
 
@@ -85,7 +87,7 @@ def _coordinate(placement: Placement, axis: str) -> int:
     return _CUT if placement.shard[:1] == ((axis,),) else dict(placement.only).get(axis, (-1,))[0]
 
 
-class Chooser:
+class DegreeSearch:
     """Arranges once for each degree of each axis, and combines those by arithmetic.
 
     A thousand devices have hundreds of choices, too many to arrange 92,000 tensors for each.
@@ -106,7 +108,7 @@ class Chooser:
         self._slices: dict[tuple[int, bool], _Slices] = {}
         self._places: dict[tuple[str, int, bool], Ints] = {}
 
-    def choices(self, devices: int) -> Iterator[Choice | Refusal]:
+    def choices(self, devices: int) -> Iterator[WorkableDegrees | RefusedDegrees]:
         for tp in divisors(devices):
             for pp in divisors(devices // tp):
                 for ep in divisors(devices // (tp * pp)):
@@ -114,9 +116,9 @@ class Chooser:
                     try:
                         loads = self._loads(tp, pp, ep, fsdp)
                     except LayoutError as error:
-                        yield Refusal(tp, pp, ep, fsdp, str(error))
+                        yield RefusedDegrees(tp, pp, ep, fsdp, str(error))
                     else:
-                        yield Choice(tp, pp, ep, fsdp, int(loads.max()), int(loads.min()))
+                        yield WorkableDegrees(tp, pp, ep, fsdp, int(loads.max()), int(loads.min()))
 
     @cached_property
     def preset(self) -> ModelLayouts | LayoutError:
@@ -167,3 +169,48 @@ class Chooser:
         if isinstance(found := self._arranged[key], LayoutError):
             raise LayoutError(str(found))
         return found
+
+
+@dataclass(frozen=True, slots=True)
+class Normalisation:
+    """Like normalisations, by their gammas. With a `misfit` the input is not theirs."""
+
+    gammas: list[str]
+    gamma_shape: Shape
+    begin_norm_axis: int
+    strategies: list[NormStrategy]
+    misfit: str | None
+
+
+def normalisations(
+    norms: Sequence[Norm], tensors: Mapping[str, Tensor], shape: Shape, devices: int
+) -> list[Normalisation]:
+    gammas: defaultdict[SizedNorm, list[str]] = defaultdict(list)
+    for norm in norms:
+        for name, sized in _sized(norm, tensors, shape):
+            gammas[sized].append(name)
+    if not gammas:
+        raise UsageError(
+            "--norm-input needs a normalisation, but no 'norms' of the preset or layout match a "
+            "tensor. Declare one in a --model or --layout file."
+        )
+    return [
+        Normalisation(
+            gammas=names,
+            gamma_shape=sized.gamma,
+            begin_norm_axis=sized.norm.first_axis,
+            strategies=[] if sized.misfit() else sized.strategies(devices),
+            misfit=sized.misfit(),
+        )
+        for sized, names in gammas.items()
+    ]
+
+
+def _sized(
+    norm: Norm, tensors: Mapping[str, Tensor], shape: Shape
+) -> Iterator[tuple[str, SizedNorm]]:
+    """A gamma's beta is the one in the same module."""
+    betas = {name.rpartition(".")[0]: tensors[name].shape for name in matching(norm.beta, tensors)}
+    for name in matching(norm.gamma, tensors):
+        gamma, beta = tensors[name], betas.get(name.rpartition(".")[0])
+        yield name, SizedNorm(norm, shape, gamma.shape, beta, gamma.dtype.size)

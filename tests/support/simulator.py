@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ray_reshard.core.box import Box
-from ray_reshard.sharding.redistribution.cut import Cut
-from ray_reshard.sharding.redistribution.steps import Step
+from ray_reshard.sharding.collectives import CollectiveStep
+from ray_reshard.sharding.tiling import Distribution
 
 Array = NDArray[Any]
 
@@ -17,13 +17,15 @@ Array = NDArray[Any]
 class Cluster:
     """Starts as `source` says, with one array for each of a rank's boxes, in their order."""
 
-    def __init__(self, source: Cut, target: Cut, blocks: Iterable[Array], dtype: Any) -> None:
+    def __init__(
+        self, source: Distribution, target: Distribution, blocks: Iterable[Array], dtype: Any
+    ) -> None:
         self._target, self._dtype = target, dtype
         self._blocks = [(*held, block) for held, block in zip(source.boxes(), blocks, strict=True)]
         self.slices: dict[int, Array] = {rank: block for rank, _, block in self._blocks}
         self._received: Counter[int] = Counter()
 
-    def run(self, step: Step) -> Counter[int]:
+    def run(self, step: CollectiveStep) -> Counter[int]:
         """Take a step, and return the bytes that each rank received from others."""
         self._received = Counter()
         results: dict[int, Array] = {}
@@ -32,7 +34,7 @@ class Cluster:
         self.slices |= results
         return self._received
 
-    def _run_group(self, step: Step, group: tuple[int, ...]) -> Mapping[int, Array]:
+    def _run_group(self, step: CollectiveStep, group: tuple[int, ...]) -> Mapping[int, Array]:
         match step.kind:
             case "send":
                 return {
@@ -57,7 +59,7 @@ class Cluster:
                     for n, rank in enumerate(group)
                 }
 
-    def _offers(self, step: Step, rank: int, group: tuple[int, ...]) -> list[Array]:
+    def _offers(self, step: CollectiveStep, rank: int, group: tuple[int, ...]) -> list[Array]:
         """Return what a rank has for each member of its group."""
         if step.split_dimension is None:
             return [self.slices[rank]] * len(group)

@@ -1,1 +1,0 @@
-"""The collective steps that change the cut of a tensor on a live cluster."""
