@@ -1,35 +1,46 @@
-"""A real model's perplexity with its weights in each scheme, by us and by llmcompressor."""
+"""A real model's perplexity with its weights in each scheme, by us and by llmcompressor.
 
+The arguments are the schemes to measure, by default all.
+"""
+
+import sys
 from pydoc_data.topics import topics
 
 import torch
-from compressed_tensors.quantization import preset_name_to_scheme
 from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ray_reshard
-from benchmarks.computing_peers import llmcompressor
+from benchmarks.computing_peers import llmcompressor, preset
 from benchmarks.harness import print_table, remove, scratch
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TOKENS = 768
+FILES = ["config.json", "tokenizer*.json", "special_tokens_map.json", "model.safetensors"]
+WINDOWS, WINDOW = 32, 512
+PLAIN, CLIPPING, SEARCH = "memoryless_minmax", "memoryless_mse", "nvfp4_expanded_mse"
+# llmcompressor's scheme for each of ours, and the observers that need no data.
 PRESETS = {
-    "fp8": "FP8_BLOCK",
-    "fp8-channel": "FP8_DYNAMIC",
-    "int8": "W8A8",
-    "int4": "W4A16",
-    "mxfp4": "MXFP4A16",
-    "nvfp4": "NVFP4A16",
+    "fp8": ("FP8_BLOCK", [PLAIN]),
+    "fp8-channel": ("FP8_DYNAMIC", [PLAIN]),
+    "int8": ("W8A8", [PLAIN]),
+    "int4": ("W4A16", [PLAIN, CLIPPING]),
+    "mxfp4": ("MXFP4A16", [PLAIN, CLIPPING, SEARCH]),
+    "nvfp4": ("NVFP4A16", [PLAIN, CLIPPING, SEARCH]),
 }
 
 
-def main():
-    original = snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"])
+def sample_of_text(folder):
+    """Return windows of tokens from all over Python's manual."""
+    text = " ".join(" ".join(topics[name] for name in sorted(topics)).split())
+    tokens = AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt").input_ids[0]
+    windows = tokens[: len(tokens) // WINDOW * WINDOW].view(-1, WINDOW)
+    return windows[:: len(windows) // WINDOWS][:WINDOWS]
+
+
+def main(*schemes):
+    original = snapshot_download(MODEL, allow_patterns=FILES)
     model = AutoModelForCausalLM.from_pretrained(original, dtype=torch.float32)
-    text = " ".join(topics["objects"].split())
-    tokens = AutoTokenizer.from_pretrained(original)(text, return_tensors="pt").input_ids[
-        :, :TOKENS
-    ]
+    windows = sample_of_text(original)
 
     @torch.no_grad()
     def perplexity(folder=None):
@@ -37,22 +48,26 @@ def main():
             for name, array in ray_reshard.load(folder, dequantize=True, dtype="fp32").items():
                 model.get_parameter(name).copy_(torch.from_numpy(array))
             remove(folder)
-        return f"{model(tokens, labels=tokens).loss.exp():.2f}"
+        losses = [model(tokens[None], labels=tokens[None]).loss for tokens in windows]
+        return f"{torch.stack(losses).mean().exp():.2f}"
 
-    title, rows = f"Perplexity of {MODEL}, which is {perplexity()} as published", []
+    title = f"Perplexity of {MODEL} on {windows.numel():,} tokens, {perplexity()} as published"
+    rows = []
     with scratch() as folder:
-        for scheme, preset in PRESETS.items():
-            errors = ray_reshard.convert(
-                original, folder / "ours", to="hf", quantize=scheme
-            ).relative_errors
-            theirs = preset_name_to_scheme(preset, ["Linear"])
-            if scheme == "int4":
-                theirs.weights.group_size = 64  # As ours: rows of 576 are no groups of 128.
-            llmcompressor(folder / "theirs", original, theirs)
-            both = [perplexity(folder / maker) for maker in ("ours", "theirs")]
-            rows.append([f"`{scheme}`", f"{max(errors.values()):.1%}", *both])
+        for scheme in schemes or PRESETS:
+            report = ray_reshard.convert(original, folder / "ours", to="hf", quantize=scheme)
+            worst = f"{max(report.relative_errors.values()):.1%}"
+            (name, observers), theirs = PRESETS[scheme], []
+            # As ours: rows of 576 are no groups of 128.
+            settings = {"group_size": 64} if scheme == "int4" else {}
+            for observer in observers:
+                llmcompressor(
+                    folder / "theirs", original, preset(name, observer=observer, **settings)
+                )
+                theirs.append(f"{perplexity(folder / 'theirs')} with `{observer}`")
+            rows.append([f"`{scheme}`", worst, perplexity(folder / "ours"), "; ".join(theirs)])
     print_table(title, ["scheme", "worst relative error", "ray-reshard", "llmcompressor"], rows)
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

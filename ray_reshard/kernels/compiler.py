@@ -35,7 +35,12 @@ def object_file(loop: Loop, kinds: str, name: str, machine: llvm.TargetMachine) 
         return loop(*unpack(words))
 
     signature = types.float64(types.CPointer(types.int64))
-    made = numba.cfunc(signature, error_model="numpy", forceinline=True)(entry)
+    # Users set this to debug their own code, but our loops cannot run uncompiled.
+    was_disabled, numba.config.DISABLE_JIT = numba.config.DISABLE_JIT, 0
+    try:
+        made = numba.cfunc(signature, error_model="numpy", forceinline=True)(entry)
+    finally:
+        numba.config.DISABLE_JIT = was_disabled
     module = llvm.parse_assembly(made.inspect_llvm())
     module.link_in(llvm.parse_assembly(_exported(name, made.native_name.removeprefix("cfunc."))))
     for value in (*module.functions, *module.global_variables):

@@ -69,7 +69,7 @@ def _cached(name: str) -> bytes | None:
 
 def _locked_folder(stack: ExitStack) -> Path | None:
     """Return the first folder that we may write to, locked until the stack closes."""
-    for folder in _folders():
+    for folder in _folders(making=True):
         with suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
             lock = stack.enter_context((folder / "lock").open("w"))
@@ -79,7 +79,7 @@ def _locked_folder(stack: ExitStack) -> Path | None:
     return None
 
 
-def _folders() -> Iterator[Path]:
+def _folders(*, making: bool = False) -> Iterator[Path]:
     """Yield the places that numba itself would use, and last one among the temporary files."""
     if chosen := os.environ.get("NUMBA_CACHE_DIR"):
         yield Path(chosen, _FOLDER)
@@ -89,7 +89,8 @@ def _folders() -> Iterator[Path]:
         yield users / _FOLDER
     with suppress(OSError):
         own = Path(tempfile.gettempdir(), f"{_FOLDER}-{os.getuid()}")
-        own.mkdir(mode=0o700, exist_ok=True)
+        if making:
+            own.mkdir(mode=0o700, exist_ok=True)
         # Anyone can make a folder there, and we run what it holds.
         found = own.lstat()
         if stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid() and not found.st_mode & 0o22:

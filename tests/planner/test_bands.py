@@ -115,6 +115,7 @@ def test_small_reads_are_many_at_once(tmp_path, s3, proxy):
     weight = np.arange(64 * 4096, dtype=np.int32).reshape(64, -1)
     source = save_file(tmp_path / "model.safetensors", {"w": weight})
     ray_reshard.convert(source, s3.url("ranks"), fsdp=64)
+    s3.fs.rm(s3.url("ranks/.ray-reshard/checksums.parquet"))  # Or samples would be read first.
     together = threading.Barrier(64, timeout=60)
 
     def hold(request):
