@@ -78,7 +78,10 @@ def _add(first: DType, second: DType, result: DType, divides: bool) -> Loop:
         for i in range(out.rows):
             x, y, z = row(a, i), row(b, i), row(out, i)
             for j in range(out.columns):
-                z[j] = value = (x[j] * p + y[j] * q) / divisor
+                value = x[j] * p + y[j] * q
+                if divides:
+                    value /= divisor
+                z[j] = value
                 peak = larger(peak, magnitude(f32(value - value)))  # 0 if finite, and else NaN.
         return peak
 

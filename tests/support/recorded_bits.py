@@ -18,6 +18,7 @@ from tests.support.models import Bench
 from tests.support.quantised import BF16, FORMS, floats, quantised
 
 SCHEMES = ("fp8", "fp8-channel", "int8", "int4", "mxfp4")
+MIXED = (BF16, np.float32, np.float16)
 
 
 def awkward(shape, dtype, seed=0):
@@ -44,6 +45,9 @@ def cases(bench):
         if dtype is not np.float16:
             yield f"weighted mean of three {kind}", sources, {"weights": [0.3, 1, 2.7]}
     yield "mean to int8", sources[:2], {"quantize": "int8"}
+    doubles = [bench.source({"w": awkward((40, 50), np.float64, n)}) for n in range(4)]
+    yield "weighted mean of four float64", doubles, {"weights": [0.1, 2, 3, 4]}
+    yield "mean of mixed types", [bench.source({"w": awkward((40, 50), t)}) for t in MIXED], {}
     tuned = bench.source(*floats(seed=5, layers=1))
     for name, form in FORMS.items():
         source = bench.source(*quantised(form, layers=1))
