@@ -34,7 +34,7 @@ def inspect_command(as_json: bool, unfolded: bool, **arguments: Any) -> None:
     """Describe a checkpoint, and list its tensors and values."""
     with importing():
         from ray_reshard.api.inspect import inspect
-        from ray_reshard.frameworks.native.values import to_json
+        from ray_reshard.frameworks.native.manifest import to_json
         from ray_reshard.report.folding import folded
 
     found = inspect(**arguments)

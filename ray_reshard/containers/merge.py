@@ -1,12 +1,18 @@
-"""Making one checkpoint of files that were read apart."""
+"""Making one checkpoint of files that were read apart, such as those of ranks."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
+from ray_reshard.core import limits
 from ray_reshard.core.arrays import ints
 from ray_reshard.core.checkpoint import Checkpoint, Training
+from ray_reshard.core.errors import DamagedCheckpointError, some_names
 from ray_reshard.core.sources import ZEROS
 from ray_reshard.core.tensor import Tensor
+from ray_reshard.storage.folder import Folder
+from ray_reshard.storage.store import StoredFile
 
 # Ranks that disagree on one of these were saved at different times.
 _STEP_COUNTS = {"step", "steps", "global_step", "global_steps", "step_num", "iteration", "iter"}
@@ -66,3 +72,26 @@ def _renumbered(tensor: Tensor, first: int) -> Tensor:
     source = pieces.source
     source[source != ZEROS] += first
     return replace(tensor, pieces=pieces)
+
+
+def in_rank_order(
+    folder: Folder,
+    found: Sequence[tuple[re.Match[str], StoredFile]],
+    count: int | None = None,
+    width: int = 0,
+) -> list[StoredFile]:
+    """Return a file for each of `count` ranks, or of those up to the highest that has one.
+
+    Each match has a group `rank`. All names must be the same but for that, of `width` digits.
+    """
+    first = found[0][0]
+    before, after = first.string[: first.start("rank")], first.string[first.end("rank") :]
+    count = max(int(match["rank"]) for match, _ in found) + 1 if count is None else count
+    limits.require_at_most(count, limits.MAX_RANKS, "ranks", folder.url)
+    names = [f"{before}{rank:0{width}}{after}" for rank in range(count)]
+    if strays := sorted({file.name for _, file in found}.difference(names)):
+        raise DamagedCheckpointError(
+            f"{folder.url} holds {some_names(strays)} beside {first.string}, and they are not of "
+            f"one save on {count} ranks. Move the files of the other save away."
+        )
+    return [folder.file(name, f"a save on {count} ranks") for name in names]

@@ -25,14 +25,14 @@ _METADATA = "__metadata__"
 _Length = Annotated[int, msgspec.Meta(ge=0, le=limits.MAX_FILE_BYTES)]
 
 
-class _Entry(msgspec.Struct, gc=False):
+class _HeaderEntry(msgspec.Struct, gc=False):
     dtype: str
     shape: tuple[_Length, ...]
     data_offsets: tuple[_Length, _Length]
 
 
 _decode_entries = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
-_decode_entry = msgspec.json.Decoder(_Entry).decode
+_decode_entry = msgspec.json.Decoder(_HeaderEntry).decode
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,7 +136,7 @@ def file_image(
     for shard in shards:
         dtype, selection = shard.tensor.dtype, shard.selection
         stop = position + selection.size * dtype.size
-        entries[shard.name] = _Entry(dtype.safetensors, selection.shape, (position, stop))
+        entries[shard.name] = _HeaderEntry(dtype.safetensors, selection.shape, (position, stop))
         position = stop
     if len(entries) != len(shards) + 1:
         raise UnsupportedError(

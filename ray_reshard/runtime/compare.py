@@ -52,7 +52,7 @@ class Mismatch:
 
 
 @dataclass(frozen=True, slots=True)
-class _Chunk:
+class _ComparedBox:
     pair: int
     box: Box
     dtypes: tuple[DType, DType]
@@ -61,7 +61,7 @@ class _Chunk:
 @dataclass(frozen=True, slots=True)
 class _Batch:
     number: int
-    chunks: list[_Chunk]
+    chunks: list[_ComparedBox]
     tasks: tuple[Task, Task]
 
 
@@ -147,8 +147,8 @@ def check_comparisons(checkpoint: Checkpoint, resources: Resources) -> None:
 
 def _batches(
     pairs: Sequence[tuple[Tensor, Tensor]], boxes: Sequence[Sequence[Box] | None], most_bytes: int
-) -> list[list[_Chunk]]:
-    batches: list[list[_Chunk]] = []
+) -> list[list[_ComparedBox]]:
+    batches: list[list[_ComparedBox]] = []
     room = 0
     for place, (first, second) in enumerate(pairs):
         width = max(first.dtype.size, second.dtype.size)
@@ -157,13 +157,13 @@ def _batches(
             if box.size * width > room:
                 batches.append([])
                 room = most_bytes
-            batches[-1].append(_Chunk(place, box, (first.dtype, second.dtype)))
+            batches[-1].append(_ComparedBox(place, box, (first.dtype, second.dtype)))
             room -= box.size * width
     return batches
 
 
 def _tasks(
-    batches: list[list[_Chunk]],
+    batches: list[list[_ComparedBox]],
     pairs: Sequence[tuple[Tensor, Tensor]],
     side: int,
     checkpoint: Checkpoint,
@@ -192,7 +192,7 @@ def _tasks(
 
 
 def _mismatches(
-    chunk: _Chunk, first: Array, second: Array, tolerance: Tolerance | None, tile: int
+    chunk: _ComparedBox, first: Array, second: Array, tolerance: Tolerance | None, tile: int
 ) -> Iterator[Mismatch]:
     dtype_a, dtype_b = chunk.dtypes
     first, second = first.view(f"u{dtype_a.size}"), second.view(f"u{dtype_b.size}")

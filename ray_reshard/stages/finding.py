@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+from ray_reshard.containers.layout_files import read_rule_layout
 from ray_reshard.containers.merge import joining
 from ray_reshard.containers.options import ReadOptions
 from ray_reshard.core.checkpoint import CONFIG, Checkpoint, Comparison
@@ -34,7 +35,6 @@ from ray_reshard.discovery.file_kinds import (
     series_of,
 )
 from ray_reshard.discovery.side_files import naming_the_rest, with_side_files
-from ray_reshard.frameworks.bare import read_bare, read_rule_layout
 from ray_reshard.frameworks.framework import (
     FileReader,
     FolderReader,
@@ -51,6 +51,7 @@ from ray_reshard.frameworks.registry import (
 )
 from ray_reshard.sharding.arrangement import Layout
 from ray_reshard.sharding.rules import RuleLayout
+from ray_reshard.stages.source_layout import read_bare
 from ray_reshard.storage.folder import Folder
 from ray_reshard.storage.state import FOLDER, TargetState, unfinished, unfinished_run
 from ray_reshard.storage.store import Store, StoredFile

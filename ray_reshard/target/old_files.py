@@ -23,7 +23,6 @@ from ray_reshard.discovery.side_files import LOADED_FILES
 from ray_reshard.discovery.steps import foreign_steps, is_a_step, trackers_in
 from ray_reshard.frameworks.framework import FolderReader, Writer
 from ray_reshard.frameworks.native import notes
-from ray_reshard.frameworks.orbax.own_files import own_files
 from ray_reshard.frameworks.registry import WRITERS, checkpoints_in, file_reader, several
 from ray_reshard.stages.finding import read_quietly
 from ray_reshard.storage.folder import Folder
@@ -201,7 +200,11 @@ def _files_of_checkpoint(reader: FolderReader, folder: Folder) -> list[str]:
         for url, path in paths.items()
         if url in weights or (_OF_A_FORMAT.fullmatch(path) and _matters(path, folder, checkpoint))
     ]
-    return sorted({*read, *own_files(folder)}) if checkpoint.format == "orbax" else read
+    if checkpoint.format != "orbax":
+        return read
+    from ray_reshard.frameworks.orbax.read import own_files
+
+    return sorted({*read, *own_files(folder)})
 
 
 def _matters(path: str, folder: Folder, checkpoint: Checkpoint) -> bool:

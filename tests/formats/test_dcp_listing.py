@@ -189,7 +189,9 @@ def test_written_metadata_is_read_back_as_runs(tmp_path, skimmed):
     metadata, rows = dcp_metadata.Metadata(), []
     for name in map(str, range(300)):
         chunks = [((n, 0), (1, 300), f"__{n}_0.distcp", len(rows) << 24, 9) for n in range(20)]
-        metadata.tensors[name] = dcp_metadata.Entry(BYTE, (20, 300), *zip(*chunks, strict=True))
+        metadata.tensors[name] = dcp_metadata.TensorEntry(
+            BYTE, (20, 300), *zip(*chunks, strict=True)
+        )
         rows += [(name, *chunk) for chunk in chunks]
     assert rows_of(decode(tmp_path, dcp_metadata.encode(metadata))) == rows
     assert skimmed[0] > len(rows)

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 import ray_reshard
+from ray_reshard.containers.torch.archive import Archive, zip_segments
 from ray_reshard.containers.torch.saved import Saved
-from ray_reshard.containers.torch.zip_layout import zip_segments
-from ray_reshard.containers.torch.zip_reader import Archive
 from ray_reshard.core.errors import (
     DamagedCheckpointError,
     IncompleteCheckpointError,

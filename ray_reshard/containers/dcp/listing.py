@@ -9,10 +9,9 @@ import numpy as np
 
 from ray_reshard.containers.dcp.metadata import Item, chunk_record, storage_record
 from ray_reshard.containers.pickles.records import ABSENT, Hole
-from ray_reshard.containers.pickles.skimming import Form, Run, Texts, load_skimming
+from ray_reshard.containers.pickles.skimming import Form, RecordRun, Texts, load_skimming
 from ray_reshard.containers.pickles.state import Path
-from ray_reshard.containers.torch.expecting import count, counts, expecting, text
-from ray_reshard.containers.torch.storages import dtype_of
+from ray_reshard.containers.torch.saved import count, counts, dtype_of, expecting, text
 from ray_reshard.core import limits
 from ray_reshard.core.arrays import Ints, Shape, ints
 from ray_reshard.core.dtypes import DType
@@ -30,7 +29,7 @@ class Listed(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Listing:
+class DcpListing:
     """Chunks are in the order of their tensors. None is empty, and none is there twice."""
 
     tensors: list[Listed]
@@ -51,7 +50,7 @@ class Listing:
         return Item(self.texts[self.file[row]], int(self.offset[row]), int(self.length[row]))
 
 
-def decode(file: StoredFile) -> Listing:
+def decode(file: StoredFile) -> DcpListing:
     texts = Texts()
     root = load_skimming(file, (_CHUNK, _STORED), texts)
     with expecting("the metadata of a distributed checkpoint", file.url):
@@ -76,7 +75,7 @@ def decode(file: StoredFile) -> Listing:
             f"the chunk at {start[row, : len(whole)].tolist()} of tensor {name!r}", file.url
         )
     places = (column[rows] for column in stored[2:])
-    return Listing(tensors, others, paths, list(texts), tensor, start, shape, *places)
+    return DcpListing(tensors, others, paths, list(texts), tensor, start, shape, *places)
 
 
 def row_keys(columns: Iterable[Ints]) -> Ints:
@@ -101,8 +100,8 @@ def _storage(data: dict[Any, Any], texts: Texts, url: str) -> tuple[list[Ints], 
     parts: list[Any] = []
     items = {}
     for index, info in data.items():
-        if type(index) is Run:
-            parts.append(Run(index.form, [index.columns[0], *index.columns[2:]]))
+        if type(index) is RecordRun:
+            parts.append(RecordRun(index.form, [index.columns[0], *index.columns[2:]]))
             continue
         name, start, place = text(index.state["fqn"]), index.state.get("offset"), info.state
         if place.get("transform_descriptors"):
@@ -130,11 +129,11 @@ def _chunks(tensors: list[Listed], lists: list[Any], file: StoredFile) -> tuple[
     parts: list[Any] = []
     totals, budget = [], file.size
     for chunks in lists:
-        totals.append(sum(len(chunk) if type(chunk) is Run else 1 for chunk in chunks))
+        totals.append(sum(len(chunk) if type(chunk) is RecordRun else 1 for chunk in chunks))
         if (budget := budget - totals[-1]) < 0:
             raise ValueError("it has more chunks than bytes")
         parts += (
-            c if type(c) is Run else (counts(c.state["offsets"]), counts(c.state["sizes"]))
+            c if type(c) is RecordRun else (counts(c.state["offsets"]), counts(c.state["sizes"]))
             for c in chunks
         )
     limits.require_at_most(sum(totals), limits.MAX_PIECES, "chunks", file.url)
@@ -156,9 +155,15 @@ def _chunks(tensors: list[Listed], lists: list[Any], file: StoredFile) -> tuple[
 
 def _columns(parts: list[Any], form: Form, are_tuples: Sequence[bool]) -> list[Ints]:
     """Join runs and single rows, in their order."""
-    stops = np.cumsum(ints([len(part) if type(part) is Run else 1 for part in parts])).tolist()
-    runs = [(stop, part) for stop, part in zip(stops, parts, strict=True) if type(part) is Run]
-    singles = {stop - 1: p for stop, p in zip(stops, parts, strict=True) if type(p) is not Run}
+    stops = np.cumsum(
+        ints([len(part) if type(part) is RecordRun else 1 for part in parts])
+    ).tolist()
+    runs = [
+        (stop, part) for stop, part in zip(stops, parts, strict=True) if type(part) is RecordRun
+    ]
+    singles = {
+        stop - 1: p for stop, p in zip(stops, parts, strict=True) if type(p) is not RecordRun
+    }
     if any(run.form != form for _, run in runs):
         raise TypeError("a record is of the wrong class")
     total, columns = max(stops, default=0), []

@@ -31,7 +31,7 @@ class Item(NamedTuple):
     length: int
 
 
-class Entry(NamedTuple):
+class TensorEntry(NamedTuple):
     """A tensor, with columns that have a row for each chunk. Tensors cut alike share the tuples."""
 
     dtype: DType
@@ -45,7 +45,7 @@ class Entry(NamedTuple):
 
 @dataclass(slots=True)
 class Metadata:
-    tensors: dict[str, Entry] = field(default_factory=dict)
+    tensors: dict[str, TensorEntry] = field(default_factory=dict)
     others: dict[str, Item] = field(default_factory=dict)
     paths: dict[str, Path] | None = None
     has_storage_meta: bool = False

@@ -7,8 +7,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from ray_reshard.containers.dcp import metadata as dcp_metadata
-from ray_reshard.containers.dcp.metadata import Entry, Item, Metadata
-from ray_reshard.containers.torch.nesting import paths_of, require_distinct
+from ray_reshard.containers.dcp.metadata import Item, Metadata, TensorEntry
+from ray_reshard.containers.pickles.state import paths_of, require_distinct
 from ray_reshard.containers.torch.saving import frame, saved_value
 from ray_reshard.core.arrays import Shape
 from ray_reshard.core.box import Box
@@ -99,7 +99,7 @@ def _add_tensor(
     selections: _Selections,
     files: list[_DataFile],
     shared: _DataFile | None,
-) -> Entry:
+) -> TensorEntry:
     """Store each box once, with whichever of its holders has the least so far."""
     chunks = _chunks(selections, tensor.shape, tensor.dtype)
     names, offsets = [], array("q")
@@ -114,7 +114,7 @@ def _add_tensor(
         file.segments += (head, Shard(name, tensor, selection), tail)
         file.size += length
     starts, shapes, lengths = chunks[:3]
-    return Entry(tensor.dtype, tensor.shape, starts, shapes, names, offsets, lengths)
+    return TensorEntry(tensor.dtype, tensor.shape, starts, shapes, names, offsets, lengths)
 
 
 @lru_cache(maxsize=256)

@@ -7,14 +7,17 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
-from ray_reshard.containers.pickles.calls import (
+from ray_reshard.containers.pickles.objects import (
+    PERSISTENT,
+    Blob,
     Calls,
+    Global,
+    Instance,
     MalformedError,
     append_items,
     make_global,
     set_items,
 )
-from ray_reshard.containers.pickles.objects import PERSISTENT, Blob, Global, Instance
 from ray_reshard.core import limits
 from ray_reshard.core.errors import DamagedCheckpointError, IncompleteCheckpointError
 from ray_reshard.storage.store import StoredFile, refuse_pointer

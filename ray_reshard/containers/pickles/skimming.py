@@ -14,15 +14,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ray_reshard.containers.pickles.calls import MalformedError
-from ray_reshard.containers.pickles.frames import Unframing
-from ray_reshard.containers.pickles.objects import Instance
+from ray_reshard.containers.pickles.objects import Instance, MalformedError
 from ray_reshard.containers.pickles.reader import Machine
 from ray_reshard.containers.pickles.records import Records
 from ray_reshard.core import limits
 from ray_reshard.core.arrays import Ints, ints
 from ray_reshard.core.errors import DamagedCheckpointError, IncompleteCheckpointError
 from ray_reshard.storage.store import StoredFile
+
+_FRAME, _HEADER = 0x95, 9
 
 Form = tuple[Instance, ...]
 """An item of a list, or a key and a value of a dict."""
@@ -33,8 +33,35 @@ _SHORT_MEMO = 256  # The interpreter fetches these entries by itself, so none ma
 _OPENING = re.compile(rb"(?:h(.)|j(....))\)\x81", re.DOTALL)  # Fetch a class, and make one.
 
 
+class Unframing(Machine):
+    """`_base` is right for what follows the last header that was taken out of the window."""
+
+    _next_frame = -1
+
+    def _rare(self, code: int, at: int) -> int:
+        if code == _FRAME:
+            self._next_frame = self._base + at - 1 + self._frame_size(at - 1)
+        return super()._rare(code, at)
+
+    def _slide(self, at: int) -> None:
+        super()._slide(at)
+        buffer, safe, parts, start = memoryview(self._buffer), self._safe(), [], 0
+        header = self._next_frame - self._base
+        while 0 <= header <= safe - _HEADER and buffer[header] == _FRAME:
+            if (size := self._frame_size(header)) > self._size:
+                break
+            parts.append(buffer[start:header])
+            start, header = header + _HEADER, header + size
+        self._next_frame = self._base + header
+        self._base += _HEADER * len(parts)
+        self._buffer = b"".join([*parts, buffer[start:]])
+
+    def _frame_size(self, header: int) -> int:
+        return _HEADER + int.from_bytes(self._buffer[header + 1 : header + _HEADER], "little")
+
+
 @dataclass(frozen=True, slots=True, eq=False)
-class Run:
+class RecordRun:
     """Stands for consecutive items of a list. In a dict it is both their key and their value."""
 
     form: Form
@@ -115,7 +142,7 @@ class _Skimmer(Unframing):
         self._windows: dict[Form, _Window] = {}
         self._windows_base = 0
         self._gap_starts, self._gaps = [0], [_Gap(0, 0, [])]
-        self._runs: list[tuple[Run, Any]] = []
+        self._runs: list[tuple[RecordRun, Any]] = []
         self._spellings: dict[int, str] = {}
         self._number_of_bytes = _Memo(lambda data: self._number(data[:-1].decode())).__getitem__
         self._number_in_entry = cache(lambda index: self._number(self._entry(index)))
@@ -134,9 +161,9 @@ class _Skimmer(Unframing):
             (item, id(holder))
             for holder in holders.values()
             for item in holder
-            if type(item) is Run and (type(holder) is list or holder[item] is item)
+            if type(item) is RecordRun and (type(holder) is list or holder[item] is item)
         }
-        if len(placed) != len(self._runs) or Run in map(type, self._memo):
+        if len(placed) != len(self._runs) or RecordRun in map(type, self._memo):
             raise MalformedError("it takes a run of records apart")
         return root
 
@@ -153,7 +180,7 @@ class _Skimmer(Unframing):
         rows = window.rows_from(at)
         if rows.stop - rows.start < _MIN_RUN:
             return at
-        run = Run(form, [column[rows] for column in window.columns])
+        run = RecordRun(form, [column[rows] for column in window.columns])
         self._skip_entries(run, window, rows)
         self._runs.append((run, holder))
         self._stack += [run] * len(form)
@@ -173,7 +200,7 @@ class _Skimmer(Unframing):
             self._windows[form] = _Window(records)
         return self._windows[form]
 
-    def _skip_entries(self, run: Run, window: _Window, rows: slice) -> None:
+    def _skip_entries(self, run: RecordRun, window: _Window, rows: slice) -> None:
         """Count the run's entries of the memo, and look up the strings that it fetches."""
         skipped = self._gaps[-1].skipped
         start = len(self._memo) + skipped

@@ -1,7 +1,8 @@
-"""Nested state under flat, dotted names, by the rules of PyTorch's distributed checkpoint."""
+"""Between a pickle's nested state and flat, dotted names, in both directions."""
 
 import re
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from ray_reshard.containers.pickles.objects import Blob, Global, Instance
 from ray_reshard.core import limits
-from ray_reshard.core.errors import UnsupportedError
+from ray_reshard.core.errors import UnsupportedError, some_names
 
 Path = tuple[str | int, ...]
 
@@ -81,7 +82,7 @@ def plain_value(root: Any, url: str) -> tuple[bool, Any]:
     return found.foreign is None, found.plain
 
 
-class _Found(NamedTuple):
+class _Surveyed(NamedTuple):
     plain: Any = None
     foreign: str | None = None
     """The first thing inside that is not plain."""
@@ -96,7 +97,7 @@ class _Survey:
 
     def __init__(self, url: str, is_tensor: Callable[[Instance], bool]) -> None:
         self._url, self._is_tensor = url, is_tensor
-        self._known: dict[int, _Found] = {}
+        self._known: dict[int, _Surveyed] = {}
         self._own_weight = 0
 
     def require_bounded(self, root: Any) -> None:
@@ -104,9 +105,9 @@ class _Survey:
         limit = _FREE_WEIGHT + _MAX_GROWTH * self._own_weight
         limits.require_at_most(weight, limit, "values once its repeats are spelt out", self._url)
 
-    def of(self, value: Any, level: int = 0) -> _Found:
+    def of(self, value: Any, level: int = 0) -> _Surveyed:
         if type(value) in _SCALARS:
-            return _Found(value)
+            return _Surveyed(value)
         found = self._known.get(id(value))
         if level + (found.depth if found else 0) > limits.MAX_NESTING:
             raise UnsupportedError(
@@ -117,26 +118,26 @@ class _Survey:
             found = self._known[id(value)] = self._look(value, level)
         return found
 
-    def _look(self, value: Any, level: int) -> _Found:
+    def _look(self, value: Any, level: int) -> _Surveyed:
         if type(value) is Blob:
             if value.data is None:
-                return _Found(foreign="a long string of bytes")
+                return _Surveyed(foreign="a long string of bytes")
             value = value.data
         if type(value) in (str, bytes):
             self._own_weight += len(value) // 64
-            return _Found(value, weight=1 + len(value) // 64)
+            return _Surveyed(value, weight=1 + len(value) // 64)
         if type(value) is Global:
-            return _Found(foreign=str(value))
+            return _Surveyed(foreign=str(value))
         if type(value) is not Instance:
             return self._look_inside(value, level)
         if self._is_tensor(value):
-            return _Found(foreign="a tensor", has_tensor=True)
+            return _Surveyed(foreign="a tensor", has_tensor=True)
         if value.entries and (as_dict := self.of(value.entries, level + 1)).has_tensor:
             return as_dict
         number = _numpy_number(value)
-        return _Found(foreign=str(value.kind)) if number is None else _Found(number)
+        return _Surveyed(foreign=str(value.kind)) if number is None else _Surveyed(number)
 
-    def _look_inside(self, value: Any, level: int) -> _Found:
+    def _look_inside(self, value: Any, level: int) -> _Surveyed:
         is_dict = type(value) is dict
         keys = [self.of(key, level + 1) for key in value] if is_dict else []
         items = [self.of(item, level + 1) for item in (value.values() if is_dict else value)]
@@ -161,7 +162,7 @@ class _Survey:
             plain = dict(pairs) if is_dict else type(value)(contents)
         weight = 1 + sum(part.weight for part in parts)
         depth = 1 + max((part.depth for part in parts), default=0)
-        return _Found(plain, foreign, weight, depth, has_tensor, entered)
+        return _Surveyed(plain, foreign, weight, depth, has_tensor, entered)
 
 
 def _children(value: Any) -> list[tuple[str | int, Any]]:
@@ -184,3 +185,54 @@ def _numpy_number(value: Instance) -> Any:
             if known and type(data) is bytes and len(data) == int(code[1]):
                 return np.frombuffer(data, f"<{code}")[0].item()
     return None
+
+
+def require_distinct(names: list[str]) -> None:
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise UnsupportedError(
+            f"Two tensors or values would be stored as {some_names(repeated)}. Rename one."
+        )
+
+
+def paths_of(names: Iterable[str], known: Mapping[str, Path]) -> dict[str, Path]:
+    """Return each name's path. It is the name itself once that no longer fits its old path."""
+    paths: dict[str, Path] = {}
+    for name in names:
+        path = known.get(name, ())
+        paths[name] = path if path and ".".join(map(str, path)) == name else (name,)
+    leaves = set(paths.values())
+    for name, path in paths.items():
+        if any(path[:length] in leaves for length in range(1, len(path))):
+            paths[name] = (name,)
+    return paths
+
+
+class _Branch(dict[str | int, Any]):
+    """Unlike a dict that is a plain value, it is entered."""
+
+
+def nested(leaves: Mapping[str, Any], paths: Mapping[str, Path]) -> Any:
+    root = _Branch()
+    for name, leaf in leaves.items():
+        branch = root
+        for key in paths[name][:-1]:
+            branch = branch.setdefault(key, _Branch())
+        branch[paths[name][-1]] = leaf
+    return _finished(root)
+
+
+def _finished(value: Any) -> Any:
+    if type(value) is not _Branch:
+        return value
+    items = {key: _finished(item) for key, item in value.items()}
+    if items and all(place in items for place in range(len(items))):
+        return [items[place] for place in range(len(items))]
+    state = items.get("state")
+    # Paths spell a dict's keys as text, but torch.optim looks its state up by number.
+    if "param_groups" in items and type(state) is dict and all(map(_is_number, state)):
+        items["state"] = {int(key): item for key, item in state.items()}
+    return items
+
+
+def _is_number(key: object) -> bool:
+    return type(key) is str and key.isdecimal() and len(key) < 19 and str(int(key)) == key

@@ -9,8 +9,7 @@ from typing import Any
 from ray_reshard.containers.merge import adopt
 from ray_reshard.containers.pickles.objects import Instance
 from ray_reshard.containers.pickles.state import flatten
-from ray_reshard.containers.torch.expecting import count, counts, expecting
-from ray_reshard.containers.torch.saved import Saved, is_tensor, unwrapped
+from ray_reshard.containers.torch.saved import Saved, count, counts, expecting, is_tensor, unwrapped
 from ray_reshard.core import remap
 from ray_reshard.core.arrays import Shape
 from ray_reshard.core.box import Box

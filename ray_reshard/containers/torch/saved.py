@@ -1,23 +1,90 @@
 """One torch.save file: its nested object, and where the bytes of its tensors are."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
 from ray_reshard.containers.pickles.objects import PERSISTENT, Global, Instance
 from ray_reshard.containers.pickles.reader import load_bytes
-from ray_reshard.containers.torch.expecting import count, counts, expecting, text
-from ray_reshard.containers.torch.storages import dtype_of
-from ray_reshard.containers.torch.zip_reader import Archive
+from ray_reshard.containers.torch.archive import Archive
 from ray_reshard.core import limits
-from ray_reshard.core.errors import UnsupportedError
+from ray_reshard.core.arrays import Shape
+from ray_reshard.core.dtypes import BY_NAME, DType
+from ray_reshard.core.errors import DamagedCheckpointError, UnsupportedError
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.storage.store import StoredFile
+
+TYPED_STORAGES = {
+    "float64": "DoubleStorage",
+    "float32": "FloatStorage",
+    "float16": "HalfStorage",
+    "bfloat16": "BFloat16Storage",
+    "int64": "LongStorage",
+    "int32": "IntStorage",
+    "int16": "ShortStorage",
+    "int8": "CharStorage",
+    "uint8": "ByteStorage",
+    "bool": "BoolStorage",
+    "complex64": "ComplexFloatStorage",
+}
+"""Newer dtypes have no storage class. A tensor names its dtype beside an untyped storage."""
+
+_DTYPES = BY_NAME | {storage: BY_NAME[name] for name, storage in TYPED_STORAGES.items()}
 
 _PLAIN = ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3")
 _PARAMETERS = ("_rebuild_parameter", "_rebuild_parameter_with_state")
 _WITH_TYPE = ("_rebuild_from_type", "_rebuild_from_type_v2")
 _OTHER_TENSORS = ("ShardedTensor", "DTensor")
+
+
+@contextmanager
+def expecting(what: str, url: str) -> Iterator[None]:
+    """Blame the file if the block finds a field missing or of another type."""
+    try:
+        yield
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise DamagedCheckpointError(
+            f"{url} does not hold {what} in a known form ({type(error).__name__}: "
+            f"{_short(error)}). If the file is not damaged, load it with the program that wrote "
+            "it, and save a plain state_dict()."
+        ) from None
+
+
+def _short(error: Exception) -> str:
+    return next((text[:200] for text in error.args if type(text) is str), "no detail")
+
+
+def count(value: Any) -> int:
+    if type(value) is not int or not 0 <= value <= limits.MAX_FILE_BYTES:
+        raise ValueError("a size or offset is negative, huge or no integer")
+    return value
+
+
+def counts(values: Any) -> Shape:
+    """Return a shape, an index or strides."""
+    if type(values) not in (tuple, list) or len(values) > limits.MAX_DIMENSIONS:
+        raise ValueError(f"a shape is no list of at most {limits.MAX_DIMENSIONS} lengths")
+    return tuple(map(count, values))
+
+
+def text(value: Any) -> str:
+    if type(value) is not str:
+        raise TypeError("a name is no string")
+    return value
+
+
+def dtype_of(kind: Any, name: str, url: str) -> DType:
+    """Return the dtype that a `torch.<dtype>` or a storage class stands for."""
+    if type(kind) is not Global:
+        raise TypeError("a dtype is no global")
+    if kind.name not in _DTYPES:
+        raise UnsupportedError(
+            f"Tensor {name!r} in {url} is a {kind}, which is not among the dtypes that can be "
+            f"cut: {', '.join(BY_NAME)}. Save a view of it as uint8, or cast it."
+        )
+    return _DTYPES[kind.name]
 
 
 def is_tensor(value: Any) -> bool:

@@ -7,11 +7,10 @@ import itertools
 from dataclasses import replace
 from typing import Any
 
-from ray_reshard.containers.numbered import in_rank_order
+from ray_reshard.containers.merge import in_rank_order
 from ray_reshard.containers.options import ReadOptions
-from ray_reshard.containers.torch.expecting import count, expecting
-from ray_reshard.containers.torch.resaving import number_in
-from ray_reshard.containers.torch.saved import Saved
+from ray_reshard.containers.torch.saved import Saved, count, expecting
+from ray_reshard.containers.torch.saving import number_in
 from ray_reshard.core import remap
 from ray_reshard.core.arrays import Shape
 from ray_reshard.core.checkpoint import Checkpoint

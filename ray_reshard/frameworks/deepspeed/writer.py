@@ -8,8 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from ray_reshard.containers.options import WriteOptions
-from ray_reshard.containers.torch.resaving import resaved, scalar
-from ray_reshard.containers.torch.saving import saved_segments, tensor_call
+from ray_reshard.containers.torch.saving import resaved, saved_segments, scalar, tensor_call
 from ray_reshard.core.dtypes import BY_NAME
 from ray_reshard.core.errors import UnsupportedError, UsageError, some_names
 from ray_reshard.core.parameter import is_quantised

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from ray_reshard.containers.pickles.state import plain_value
-from ray_reshard.containers.torch.expecting import count, counts, text
-from ray_reshard.containers.torch.resaving import number_in
-from ray_reshard.containers.torch.saved import Saved, is_tensor
+from ray_reshard.containers.torch.saved import Saved, count, counts, is_tensor, text
+from ray_reshard.containers.torch.saving import number_in
 from ray_reshard.core import remap
 from ray_reshard.core.arrays import Shape
 from ray_reshard.core.checkpoint import Checkpoint

@@ -5,8 +5,8 @@ from typing import Any
 
 from ray_reshard.containers.pickles.objects import Global, Instance
 from ray_reshard.containers.pickles.state import flatten, plain_value
-from ray_reshard.containers.torch.resaving import resaved
 from ray_reshard.containers.torch.saved import is_tensor
+from ray_reshard.containers.torch.saving import resaved
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.errors import DamagedCheckpointError
 from ray_reshard.frameworks.megatron.keys import ARGUMENTS, COMMON_FILE, COMMON_ITEM, ONLY_IN_COMMON

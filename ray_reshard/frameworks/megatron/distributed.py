@@ -7,9 +7,9 @@ from typing import Any
 
 from ray_reshard.containers.dcp import reader as dcp_reader
 from ray_reshard.containers.options import ReadOptions
-from ray_reshard.containers.torch.resaving import detached
+from ray_reshard.containers.torch.archive import Archive
 from ray_reshard.containers.torch.saved import Saved
-from ray_reshard.containers.torch.zip_reader import Archive
+from ray_reshard.containers.torch.saving import detached
 from ray_reshard.core.checkpoint import Checkpoint, Training
 from ray_reshard.core.documents import parse_json
 from ray_reshard.core.errors import DamagedCheckpointError, UnsupportedError

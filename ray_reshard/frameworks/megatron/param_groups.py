@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ray_reshard.containers.torch.resaving import float_of
+from ray_reshard.containers.torch.saving import float_of
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.dtypes import BY_NAME
 from ray_reshard.core.errors import some_names

@@ -4,9 +4,8 @@ import logging
 import re
 
 from ray_reshard.containers.options import ReadOptions
-from ray_reshard.containers.torch.expecting import expecting
-from ray_reshard.containers.torch.resaving import number_in, resaved, scalar
-from ray_reshard.containers.torch.saved import Saved
+from ray_reshard.containers.torch.saved import Saved, expecting
+from ray_reshard.containers.torch.saving import number_in, resaved, scalar
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.errors import (
     DamagedCheckpointError,

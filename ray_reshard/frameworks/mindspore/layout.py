@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
+from ray_reshard.containers.layout_files import other_ranks, require_listed
 from ray_reshard.core import limits
 from ray_reshard.core.arrays import Shape
 from ray_reshard.core.checkpoint import Checkpoint
@@ -12,9 +13,14 @@ from ray_reshard.core.errors import DamagedCheckpointError, LayoutError, some_na
 from ray_reshard.core.mesh import Mesh
 from ray_reshard.core.placement import CutError, Placement
 from ray_reshard.frameworks.mindspore import strategy
-from ray_reshard.frameworks.mindspore.cuts import STAGE, Cut, placement_of, require_even
-from ray_reshard.frameworks.mindspore.strategy import Parameter, Stages
-from ray_reshard.frameworks.stages import other_ranks, require_listed
+from ray_reshard.frameworks.mindspore.strategy import (
+    STAGE,
+    Stages,
+    StrategyEntry,
+    TensorMap,
+    placement_of,
+    require_even,
+)
 from ray_reshard.sharding.arrangement import Arrangement
 from ray_reshard.storage.store import StoredFile
 
@@ -47,7 +53,7 @@ class StrategyLayout:
                 "strategy file of every stage beside it, or name the merged one."
             )
         self.origin, self.stage_count = origin, len(stages)
-        self.parameters: dict[str, dict[int, Parameter]] = {}
+        self.parameters: dict[str, dict[int, StrategyEntry]] = {}
         for stage, parameters in sorted(stages.items()):
             for name, parameter in parameters.items():
                 self.parameters.setdefault(name, {})[stage] = parameter
@@ -57,7 +63,7 @@ class StrategyLayout:
         self.mesh = Mesh.of(pipeline | {"device": self.stage_size})
         limits.require_at_most(self.mesh.size, limits.MAX_RANKS, "ranks", origin)
 
-    def cut(self, name: str, stage: int, shape: Shape, where: str) -> Cut:
+    def cut(self, name: str, stage: int, shape: Shape, where: str) -> TensorMap:
         """Return how a stage cuts a tensor, given its local or global shape as `where` has it."""
         cut = self.parameters[name][stage].cut
         uncut = math.prod(cut.parts) == 1
@@ -68,7 +74,7 @@ class StrategyLayout:
             )
         if uncut:
             whole = math.prod(cut.devices) == self.stage_size
-            return Cut(cut.devices if whole else (self.stage_size,), ((),) * len(shape))
+            return TensorMap(cut.devices if whole else (self.stage_size,), ((),) * len(shape))
         if math.prod(cut.devices) != self.stage_size:
             raise DamagedCheckpointError(
                 f"Tensor {name!r} has the device matrix {list(cut.devices)} in {self.origin}, but "
@@ -136,7 +142,7 @@ def agreed_layout(files: Sequence[StoredFile]) -> StrategyLayout:
     )
 
 
-def _cuts(parameters: dict[str, Parameter]) -> dict[str, Cut]:
+def _cuts(parameters: dict[str, StrategyEntry]) -> dict[str, TensorMap]:
     return {name: parameter.cut for name, parameter in parameters.items()}
 
 

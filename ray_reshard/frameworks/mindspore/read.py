@@ -1,9 +1,17 @@
-"""Joining the files of ranks by their strategy."""
+"""Finding the file of each rank and their strategy, and joining the files by it."""
 
+import logging
 import operator
+import re
 from collections import defaultdict
 from dataclasses import replace
 
+from ray_reshard.containers.layout_files import (
+    add_copies,
+    check_named_strategy,
+    note_absent,
+    read_rule_layout,
+)
 from ray_reshard.containers.merge import adopt
 from ray_reshard.containers.options import ReadOptions
 from ray_reshard.containers.safetensors import read_header
@@ -12,15 +20,13 @@ from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.errors import (
     DamagedCheckpointError,
     IncompleteCheckpointError,
+    UnsupportedError,
     UsageError,
     some_names,
 )
 from ray_reshard.core.placement import Placement
 from ray_reshard.core.tensor import Tensor
-from ray_reshard.frameworks.bare import read_rule_layout
-from ray_reshard.frameworks.mindspore import gathered
-from ray_reshard.frameworks.mindspore.cuts import placement_of
-from ray_reshard.frameworks.mindspore.files import rank_files, rank_folders, strategy_files
+from ray_reshard.frameworks.mindspore import integrated_save
 from ray_reshard.frameworks.mindspore.layout import (
     StrategyLayout,
     agreed_layout,
@@ -28,12 +34,17 @@ from ray_reshard.frameworks.mindspore.layout import (
     unsaved_training_state,
 )
 from ray_reshard.frameworks.mindspore.records import read_ckpt, unsupported_dtype
-from ray_reshard.frameworks.stages import add_copies, check_named_strategy, note_absent
+from ray_reshard.frameworks.mindspore.strategy import is_strategy, placement_of
 from ray_reshard.sharding.grid import mesh_on
 from ray_reshard.sharding.join import join
 from ray_reshard.sharding.rules import RuleLayout
 from ray_reshard.storage.folder import Folder
 from ray_reshard.storage.store import StoredFile
+
+log = logging.getLogger(__name__)
+
+_WEIGHTS = r"(?i)[^.].*\.(ckpt|safetensors)"
+_STRATEGY = r"(?i)[^.].*\.(ckpt|json)|([^.].*)?strateg.*"
 
 
 def read(folder: Folder, options: ReadOptions) -> Checkpoint:
@@ -94,7 +105,7 @@ class _Joiner:
     ) -> None:
         self._checkpoint, self._layout = checkpoint, layout
         self._files, self._urls = files, [file.url for file in files]
-        self._doubts: list[gathered.Doubt] = []
+        self._doubts: list[integrated_save.Unproven] = []
 
     def join_all(self, ranks: list[dict[str, Tensor]]) -> None:
         layout, origin = self._layout, self._layout.origin
@@ -111,7 +122,7 @@ class _Joiner:
         note_absent(self._checkpoint, absent, unsaved_training_state(absent, local), origin)
         for name, by_rank in local.items():
             (self._add_listed if name in layout.parameters else self._add_unlisted)(name, by_rank)
-        gathered.require_shards(self._checkpoint, self._doubts, origin, self._files[0])
+        integrated_save.require_shards(self._checkpoint, self._doubts, origin, self._files[0])
 
     def _add_unlisted(self, name: str, local: dict[int, Tensor]) -> None:
         copies = [(self._urls[rank], tensor) for rank, tensor in local.items()]
@@ -152,13 +163,17 @@ class _Joiner:
             raise DamagedCheckpointError(
                 f"Tensor {name!r} is {list(stored)} in {url}, but {layout.origin} cuts "
                 f"{list(recorded or ())} into {list(cut.parts)} parts. "
-                + (gathered.advice(url) if recorded == stored else "Name this run's strategy.")
+                + (
+                    integrated_save.advice(url)
+                    if recorded == stored
+                    else "Name this run's strategy."
+                )
             )
         placement = placement_of(cut, (stage,), layout.stage_count)
         parts = self._one_of_each_part(name, placement, shape, local)
         joined = join(name, placement, local, self._urls.__getitem__, shape=shape, sparse=True)
         if shape != stored and recorded is None:
-            self._doubts.append(gathered.Doubt(name, parts, joined))
+            self._doubts.append(integrated_save.Unproven(name, parts, joined))
         return joined
 
     def _one_of_each_part(
@@ -173,3 +188,84 @@ class _Joiner:
                     "that shard. The file may be truncated, or from another save: copy it again."
                 )
         return list(parts.values())
+
+
+def rank_files(folder: Folder, count: int, origin: str) -> list[StoredFile]:
+    """Return the files of one save, by rank. `origin` is what calls for `count` ranks."""
+    names = rank_folders(folder)
+    if missing := [f"rank_{rank}" for rank in range(count) if rank not in names]:
+        raise IncompleteCheckpointError(
+            f"{folder.url} has no folder {some_names(missing)}, though {origin} describes {count} "
+            "ranks. Fetch what is missing, or name the right strategy with --source-layout."
+        )
+    beyond = [name for rank, name in sorted(names.items()) if rank >= count]
+    if extra := [name for name in beyond if folder.subfolder(name).matching(_WEIGHTS)]:
+        raise DamagedCheckpointError(
+            f"{folder.url} holds {some_names(extra)}, but {origin} describes only {count} ranks. "
+            "Put the strategy of every pipeline stage there, or name the right one with "
+            "--source-layout."
+        )
+    folders = folder.store.map(folder.subfolder, [names[rank] for rank in range(count)])
+    saves = [_saves(rank) for rank in folders]
+    files = [rank[-1] for rank in saves]
+    for file in files:
+        if (_step(file), _suffix(file)) != (_step(files[0]), _suffix(files[0])):
+            raise IncompleteCheckpointError(
+                f"{files[0].url} and {file.url} are the newest files of their ranks, but not of "
+                "one save. Fetch what is missing, or move the unfinished save away."
+            )
+    if any(len(rank) > 1 for rank in saves):
+        log.warning("%s holds several saves. Reading the newest, %s.", folder.url, files[0].name)
+    return files
+
+
+def rank_folders(folder: Folder) -> dict[int, str]:
+    names: dict[int, str] = {}
+    for name in folder.folders:
+        match = re.fullmatch(r"rank_(\d+)", name)
+        if match and (other := names.setdefault(int(match[1]), name)) != name:
+            raise UnsupportedError(f"{other} and {name} in {folder.url} are one rank. Keep one.")
+    return names
+
+
+def _saves(rank: Folder) -> list[StoredFile]:
+    """Return a rank's files, the newest last."""
+    files = sorted((file for _, file in rank.matching(_WEIGHTS)), key=_step)
+    if not files:
+        raise IncompleteCheckpointError(
+            f"{rank.url} holds no .ckpt or .safetensors file. The save or copy is incomplete: "
+            "fetch that rank's file, or use an earlier checkpoint."
+        )
+    series = {(file.name.rpartition("-")[0], _suffix(file)) for file in files}
+    if len(series) > 1 or len(set(map(_step, files))) < len(files):
+        raise UnsupportedError(
+            f"{rank.url} holds {some_names([file.name for file in files])}, which are not steps "
+            "of one run. Keep only the file to convert in each rank's folder."
+        )
+    return files
+
+
+def _step(file: StoredFile) -> tuple[int, ...]:
+    """Return the epoch and step of a name such as net-3_100.ckpt."""
+    match = re.search(r"-(\d+)_(\d+)\D*$", file.name)
+    return tuple(map(int, match.groups())) if match else ()
+
+
+def _suffix(file: StoredFile) -> str:
+    return file.name.rpartition(".")[2].lower()
+
+
+def strategy_files(folder: Folder) -> list[StoredFile]:
+    found = [file for _, file in folder.matching(_STRATEGY)]
+    for name in folder.folders:
+        if "strateg" in name.lower():
+            found += [file for _, file in folder.subfolder(name).matching(r"[^.].*")]
+    wanted = folder.store.map(_is_strategy, found)
+    return sorted((f for f, kept in zip(found, wanted, strict=True) if kept), key=lambda f: f.url)
+
+
+def _is_strategy(file: StoredFile) -> bool:
+    if _suffix(file) == "json":
+        return is_strategy(file.name, file.read_all())
+    head = file.read(0, 1)
+    return head != b"\x0a" and is_strategy(file.name, head)

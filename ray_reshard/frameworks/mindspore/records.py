@@ -45,7 +45,7 @@ _LOCAL_WINDOW, _REMOTE_WINDOW = 8 << 10, 256 << 10
 
 
 @dataclass(frozen=True, slots=True)
-class _Record:
+class _TensorRecord:
     name: str
     dims: Shape
     dtype: str
@@ -77,7 +77,7 @@ def read_ckpt(file: StoredFile) -> Checkpoint:
     return checkpoint
 
 
-def _records(wire: Wire, file: StoredFile) -> Iterator[_Record]:
+def _records(wire: Wire, file: StoredFile) -> Iterator[_TensorRecord]:
     head = bytes(wire.read(range(min(32, file.size))))
     refuse_pointer(head, file.url)
     if not head:
@@ -105,10 +105,12 @@ def _records(wire: Wire, file: StoredFile) -> Iterator[_Record]:
                 "Save the checkpoint without it."
             )
         tensor = record.message(2)
-        yield _Record(name, tensor.numbers(1), tensor.text(2), tensor.span(3), _PLAIN in record)
+        yield _TensorRecord(
+            name, tensor.numbers(1), tensor.text(2), tensor.span(3), _PLAIN in record
+        )
 
 
-def _add(checkpoint: Checkpoint, wire: Wire, records: list[_Record]) -> None:
+def _add(checkpoint: Checkpoint, wire: Wire, records: list[_TensorRecord]) -> None:
     first, spans = records[0], [record.data for record in records]
     where = f"Tensor {first.name!r} in {checkpoint.url}"
     if any((record.dims, record.dtype) != (first.dims, first.dtype) for record in records):

@@ -3,10 +3,12 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import msgspec
+import numpy as np
 
 from ray_reshard.containers.protobuf import (
     Message,
@@ -24,8 +26,11 @@ from ray_reshard.core.errors import (
     IncompleteCheckpointError,
     UnsupportedError,
 )
+from ray_reshard.core.placement import CutError, Placement
 from ray_reshard.core.sources import MemorySource
-from ray_reshard.frameworks.mindspore.cuts import Cut
+from ray_reshard.sharding.grid import axis_names, grids, mesh_on
+
+STAGE, OPTIMIZER = "pp", "optimizer"
 
 # A field of our own, which MindSpore skips. It tells cut tensors from gathered ones.
 _GLOBAL_SHAPE = 1000
@@ -33,13 +38,103 @@ _MAX_AXES = 24
 
 
 @dataclass(frozen=True, slots=True)
-class Parameter:
-    cut: Cut
+class TensorMap:
+    """`axes` has, for each dimension, the places in `devices` that cut it, the major one first.
+
+    Of the ranks that then hold one block, the p-th keeps part `p % optimizer_parts` of its rows.
+    """
+
+    devices: Shape
+    axes: tuple[Shape, ...]
+    optimizer_parts: int = 1
+
+    @property
+    def free_axes(self) -> list[int]:
+        used = {axis for axes in self.axes for axis in axes}
+        return [axis for axis in range(len(self.devices)) if axis not in used]
+
+    @property
+    def replicas(self) -> int:
+        return math.prod(self.devices[axis] for axis in self.free_axes)
+
+    @property
+    def parts(self) -> Shape:
+        """Return how many equal parts each dimension has."""
+        counts = [math.prod(self.devices[axis] for axis in axes) for axes in self.axes]
+        return tuple(n * (1 if place else self.optimizer_parts) for place, n in enumerate(counts))
+
+
+@lru_cache(maxsize=4096)
+def placement_of(cut: TensorMap, stages: tuple[int, ...], stage_count: int) -> Placement:
+    names = axis_names(len(cut.devices))
+    shard = tuple(tuple(names[axis] for axis in axes) for axes in cut.axes)
+    axes = {STAGE: stage_count} | dict(zip(names, cut.devices, strict=True))
+    ranks = np.arange(math.prod(axes.values())).reshape(stage_count, -1)
+    storage = (OPTIMIZER,) if cut.optimizer_parts > 1 else ()
+    if storage:
+        # With the free axes moved to the front, they regroup into copies and optimizer parts.
+        used = [axis for axis in range(len(names)) if axis not in cut.free_axes]
+        within = np.arange(ranks.shape[1]).reshape(cut.devices).transpose(*cut.free_axes, *used)
+        ranks = ranks[:, within.ravel()]
+        axes = {STAGE: stage_count, "copy": cut.replicas // cut.optimizer_parts}
+        axes |= {OPTIMIZER: cut.optimizer_parts} | {names[a]: cut.devices[a] for a in used}
+    if stage_count == 1:
+        del axes[STAGE]
+    mesh = mesh_on(tuple(axes), tuple(axes.values()), tuple(ranks.ravel().tolist()))
+    only = ((STAGE, stages),) if len(stages) < stage_count else ()
+    return Placement(mesh, shard, only, storage=storage)
+
+
+def require_even(parts: Shape, shape: Shape) -> None:
+    for axis, (length, count) in enumerate(zip(shape, parts, strict=True)):
+        if length % count:
+            raise CutError(
+                f"dimension {axis} has length {length}, and MindSpore cannot cut that into "
+                f"{count} equal parts. Choose another degree, or do not cut this tensor"
+            )
+
+
+@lru_cache(maxsize=4096)
+def cut_of(placement: Placement, shape: Shape, stage: range) -> TensorMap:
+    """Return the entry that gives the ranks of one stage the shards that a placement does."""
+    plain = [_plain(grid) for grid in grids(placement, shape, stage)]
+    if not plain:
+        raise CutError(
+            f"no device matrix gives ranks {stage.start} to {stage.stop - 1}, one pipeline stage, "
+            "these shards. Cut it into equal parts within a stage, and list the mesh axes that "
+            "hold stages or experts first"
+        )
+    require_even(plain[0].parts, placement.padded(shape))
+    sharded = [cut for whole in plain for cut in _with_optimizer_shard(whole)]
+    candidates = [*sharded, *plain] if placement.storage else [*plain, *sharded]
+    # Fewer of MindSpore's tools take several axes on one dimension.
+    return min(candidates, key=lambda cut: any(len(axes) > 1 for axes in cut.axes))
+
+
+def _plain(grid: Placement) -> TensorMap:
+    mesh = grid.mesh
+    return TensorMap(mesh.sizes, tuple(tuple(map(mesh.names.index, axes)) for axes in grid.shard))
+
+
+def _with_optimizer_shard(cut: TensorMap) -> Iterator[TensorMap]:
+    """Yield the cut with the minor axes of dimension 0 as an optimizer shard, where they can be."""
+    for kept in reversed(range(len(cut.axes[0]) if cut.axes else 0)):
+        major, minor = cut.axes[0][:kept], cut.axes[0][kept:]
+        parts = math.prod(cut.devices[axis] for axis in minor)
+        sharded = TensorMap(cut.devices, (major, *cut.axes[1:]), parts)
+        free = [axis for axis in sharded.free_axes if axis in minor or cut.devices[axis] > 1]
+        if parts > 1 and tuple(free[-len(minor) :]) == minor:
+            yield sharded
+
+
+@dataclass(frozen=True, slots=True)
+class StrategyEntry:
+    cut: TensorMap
     shape: Shape | None = None
     """The global shape, if the file records it."""
 
 
-Stages = dict[int, dict[str, Parameter]]
+Stages = dict[int, dict[str, StrategyEntry]]
 
 
 class _Layout(msgspec.Struct):
@@ -72,11 +167,11 @@ def decode(data: bytes, url: str) -> Stages:
     stage, layouts = (_from_json if url.lower().endswith(".json") else _from_protobuf)(data, url)
     if not layouts:
         raise _damaged(url, "it lists no parameter, so it may be truncated", short=True)
-    stages: defaultdict[int, dict[str, Parameter]] = defaultdict(dict)
+    stages: defaultdict[int, dict[str, StrategyEntry]] = defaultdict(dict)
     for name, layout in layouts.items():
         merged = re.fullmatch(r"([0-9]{1,9})-(.*)", name, re.DOTALL)
         own_stage, own_name = (int(merged[1]), merged[2]) if merged else (stage, name)
-        stages[own_stage][own_name] = Parameter(_cut(layout, name, url), layout.tensor_shape)
+        stages[own_stage][own_name] = StrategyEntry(_cut(layout, name, url), layout.tensor_shape)
     return dict(stages)
 
 
@@ -111,7 +206,7 @@ def _layout(message: Message) -> _Layout:
     )
 
 
-def _cut(layout: _Layout, name: str, url: str) -> Cut:
+def _cut(layout: _Layout, name: str, url: str) -> TensorMap:
     if layout.param_split_shape or layout.field > 0:
         raise UnsupportedError(
             f"Tensor {name!r} in {url} is an embedding table cut by 'param_split_shape' or "
@@ -130,7 +225,7 @@ def _cut(layout: _Layout, name: str, url: str) -> Cut:
             f"the tensor map {list(layout.tensor_map)} of tensor {name!r} does not name distinct "
             f"axes of its device matrix {list(devices)}",
         )
-    cut, size = Cut(devices, axes), layout.opt_weight_shard_size
+    cut, size = TensorMap(devices, axes), layout.opt_weight_shard_size
     if not (size and layout.opt_weight_shard_step):
         return cut
     parts = cut.replicas if size == -1 else size
@@ -150,7 +245,7 @@ def _damaged(url: str, cause: str, *, short: bool = False) -> DamagedCheckpointE
     )
 
 
-def encode(stages: Mapping[int, Mapping[str, Parameter]]) -> bytes:
+def encode(stages: Mapping[int, Mapping[str, StrategyEntry]]) -> bytes:
     """Return a protobuf strategy, in the merged form if there are several stages."""
     fields = [numbers(1, [1])]
     for stage in stages:  # MindSpore's tools learn a file's stage from its first operator.
@@ -164,7 +259,7 @@ def encode(stages: Mapping[int, Mapping[str, Parameter]]) -> bytes:
     return b"".join(fields)
 
 
-def _encode_layout(parameter: Parameter) -> bytes:
+def _encode_layout(parameter: StrategyEntry) -> bytes:
     cut, step, size = parameter.cut, 0, 0
     devices = cut.devices
     maps = [[len(devices) - 1 - axis for axis in axes] or [-1] for axes in cut.axes]

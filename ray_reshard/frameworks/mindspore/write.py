@@ -10,8 +10,7 @@ from ray_reshard.core.placement import CutError, Placement
 from ray_reshard.core.shard import FileImage
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.frameworks.mindspore import records, storable_values, strategy
-from ray_reshard.frameworks.mindspore.cuts import cut_of
-from ray_reshard.frameworks.mindspore.strategy import Parameter, Stages
+from ray_reshard.frameworks.mindspore.strategy import Stages, StrategyEntry, cut_of
 from ray_reshard.sharding.arrangement import Arrangement
 
 log = logging.getLogger(__name__)
@@ -90,7 +89,7 @@ def _stages(arrangement: Arrangement) -> Stages:
                     f"Tensor {name!r} of shape {list(tensor.shape)} cannot be written for "
                     f"MindSpore: {error}."
                 ) from None
-            stages[stage][name] = Parameter(cut, placement.padded(tensor.shape))
+            stages[stage][name] = StrategyEntry(cut, placement.padded(tensor.shape))
     return {stage: _without_scalars(entries) or entries for stage, entries in stages.items()}
 
 
@@ -106,6 +105,6 @@ def _stage_size(holders: dict[Placement, set[int]], rank_count: int) -> int:
     return math.gcd(rank_count, *edges)
 
 
-def _without_scalars(entries: dict[str, Parameter]) -> dict[str, Parameter]:
+def _without_scalars(entries: dict[str, StrategyEntry]) -> dict[str, StrategyEntry]:
     """MindSpore's converter copies what a strategy omits, and fails on an entry for a scalar."""
     return {name: parameter for name, parameter in entries.items() if parameter.shape}

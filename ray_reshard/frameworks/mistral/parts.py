@@ -2,8 +2,7 @@
 
 import re
 
-from ray_reshard.containers.merge import adopt
-from ray_reshard.containers.numbered import in_rank_order
+from ray_reshard.containers.merge import adopt, in_rank_order
 from ray_reshard.containers.options import ReadOptions
 from ray_reshard.core.box import replaced
 from ray_reshard.core.checkpoint import Checkpoint

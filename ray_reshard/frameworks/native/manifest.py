@@ -1,5 +1,12 @@
-"""manifest.json. Tensors share placements, and placements meshes, to keep it small."""
+"""manifest.json, and plain values as JSON.
 
+Tensors share placements, and placements meshes, to keep it small. A value that JSON lacks is an
+object with one key that starts with `$`.
+"""
+
+import base64
+import math
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import msgspec
@@ -14,10 +21,17 @@ from ray_reshard.core.errors import (
 from ray_reshard.core.mesh import Mesh
 from ray_reshard.core.placement import Placement, Section, Uneven
 from ray_reshard.core.tensor import Fusion
-from ray_reshard.frameworks.native.values import from_json, to_json
 from ray_reshard.sharding.arrangement import Arrangement
 from ray_reshard.sharding.spec import Count
 from ray_reshard.storage.store import StoredFile
+
+_DECODERS: dict[str, Callable[[Any], Any]] = {
+    "$float": float,
+    "$bytes": base64.b64decode,
+    "$tuple": lambda items: tuple(map(from_json, items)),
+    "$set": lambda items: set(map(from_json, items)),
+    "$dict": lambda items: {from_json(key): from_json(value) for key, value in items},
+}
 
 NAME = "manifest.json"
 FORMAT = "ray-reshard"
@@ -26,28 +40,57 @@ VERSION = 1
 _Index = Annotated[int, msgspec.Meta(ge=0, le=limits.MAX_FILE_BYTES)]
 
 
-class _Record(msgspec.Struct, omit_defaults=True, kw_only=True, gc=False):
+def to_json(value: Any) -> Any:
+    match value:
+        case float() if not math.isfinite(value):
+            return {"$float": repr(value)}
+        case bytes():
+            return {"$bytes": base64.b64encode(value).decode()}
+        case tuple():
+            return {"$tuple": [to_json(item) for item in value]}
+        case set() | frozenset():
+            return {"$set": [to_json(item) for item in sorted(value, key=repr)]}
+        case list():
+            return [to_json(item) for item in value]
+        case dict() if all(isinstance(key, str) and key not in _DECODERS for key in value):
+            return {key: to_json(item) for key, item in value.items()}
+        case dict():
+            return {"$dict": [[to_json(key), to_json(item)] for key, item in value.items()]}
+    return value
+
+
+def from_json(value: Any) -> Any:
+    if isinstance(value, list):
+        return [from_json(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    for tag in _DECODERS.keys() & value.keys():
+        return _DECODERS[tag](value[tag])
+    return {key: from_json(item) for key, item in value.items()}
+
+
+class _ManifestPart(msgspec.Struct, omit_defaults=True, kw_only=True, gc=False):
     pass
 
 
-class _Version(_Record):
+class _Version(_ManifestPart):
     format: str
     version: int
 
 
-class _Submesh(_Record):
+class _Submesh(_ManifestPart):
     axes: dict[str, Count]
     ranks: tuple[_Index, ...] | None = None
 
 
-class _InnerSections(_Record):
+class _InnerSections(_ManifestPart):
     """Not a list, so that a release which knows no `along` refuses it."""
 
     along: _Index
     sections: tuple[Section, ...]
 
 
-class _Placement(_Record):
+class _Placement(_ManifestPart):
     shard: tuple[tuple[str, ...], ...]
     only: dict[str, tuple[_Index, ...]] = {}
     uneven: Uneven = "error"
@@ -57,7 +100,7 @@ class _Placement(_Record):
     submesh: _Index | None = None
 
 
-class TensorRecord(_Record):
+class TensorRecord(_ManifestPart):
     shape: tuple[_Index, ...]
     dtype: str
     placement: _Index

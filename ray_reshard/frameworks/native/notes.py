@@ -16,7 +16,7 @@ from ray_reshard.core.errors import DamagedCheckpointError, some_names
 from ray_reshard.core.shard import FileImage
 from ray_reshard.core.tensor import Fusion
 from ray_reshard.frameworks.framework import Writer
-from ray_reshard.frameworks.native.values import from_json, to_json
+from ray_reshard.frameworks.native.manifest import from_json, to_json
 from ray_reshard.frameworks.registry import NAMINGS
 from ray_reshard.storage.store import StoredFile
 

@@ -17,10 +17,9 @@ from ray_reshard.core.errors import IncompleteCheckpointError, UnsupportedError,
 from ray_reshard.core.sources import ZEROS
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.frameworks.orbax import COMMITTED, MANIFEST, STEP, STRINGS, TREE
-from ray_reshard.frameworks.orbax.arrays import Arrays
-from ray_reshard.frameworks.orbax.keys import Database, plain_keys
-from ray_reshard.frameworks.orbax.tree import EMPTY, SCALAR, STRING, Kind, Tree
-from ray_reshard.frameworks.orbax.zarr import UnreadableError
+from ray_reshard.frameworks.orbax.arrays import Arrays, Database, plain_keys
+from ray_reshard.frameworks.orbax.metadata import EMPTY, SCALAR, STRING, Kind, Tree, UnreadableError
+from ray_reshard.frameworks.registry import WRITERS
 from ray_reshard.storage.folder import Folder
 from ray_reshard.storage.store import StoredFile
 
@@ -29,8 +28,10 @@ log = logging.getLogger(__name__)
 _BEING_SAVED = re.compile(r"\.orbax-checkpoint-tmp[^/]*(/[^/]+)?$")
 _TREE_HANDLER = re.compile(r"\.(PyTree|Standard)(Checkpoint)?Handler$")
 
+_DEPTH = 3
 
-class _Step(msgspec.Struct):
+
+class _StepMetadata(msgspec.Struct):
     item_handlers: dict[str, str | None] | str | None = None
     commit_timestamp_nsecs: int | None = 0
     metrics: Any = None
@@ -39,7 +40,7 @@ class _Step(msgspec.Struct):
 
 def read(folder: Folder, options: ReadOptions) -> Checkpoint:
     checkpoint, file = Checkpoint("orbax", folder.url), folder.files.get(STEP)
-    step = _Step() if file is None else parse_json(file.read_all(), _Step, file.url)
+    step = _StepMetadata() if file is None else parse_json(file.read_all(), _StepMetadata, file.url)
     is_open = step.commit_timestamp_nsecs is None and COMMITTED not in folder.files
     if is_open or _BEING_SAVED.search(folder.url):
         raise IncompleteCheckpointError(
@@ -54,7 +55,7 @@ def read(folder: Folder, options: ReadOptions) -> Checkpoint:
     return checkpoint
 
 
-def _items(checkpoint: Checkpoint, folder: Folder, step: _Step) -> dict[str, Folder]:
+def _items(checkpoint: Checkpoint, folder: Folder, step: _StepMetadata) -> dict[str, Folder]:
     handlers = step.item_handlers if isinstance(step.item_handlers, dict) else {}
     trees = {}
     for name in sorted({*handlers, *(n for n in folder.folders if not n.startswith("."))}):
@@ -145,3 +146,12 @@ def _number(checkpoint: Checkpoint, tensor: Tensor) -> Any:
         with closing(checkpoint.sources[source].open()) as reader:
             reader.read_into(int(tensor.pieces.offset[0]), memoryview(data))
     return np.frombuffer(data, tensor.dtype.to_numpy()).item()
+
+
+def own_files(folder: Folder) -> list[str]:
+    """Return the paths that Orbax gives to its own files, at the top and in each item's tree."""
+    own = re.compile(f"{WRITERS['orbax'].markers}|{WRITERS['orbax'].files}")
+    paths = folder.walk(_DEPTH)
+    items = () if TREE in paths else (n for n in folder.folders if f"{n}/{TREE}" in paths)
+    tops = ["", *(f"{name}/" for name in items)]
+    return [p for p in paths if any(own.fullmatch(p.removeprefix(top)) for top in tops)]

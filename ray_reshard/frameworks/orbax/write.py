@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from ray_reshard.containers.options import WriteOptions
-from ray_reshard.containers.torch.nesting import paths_of, require_distinct
+from ray_reshard.containers.pickles.state import paths_of, require_distinct
 from ray_reshard.core import remap
 from ray_reshard.core.arrays import Shape
 from ray_reshard.core.box import Box
@@ -21,8 +21,16 @@ from ray_reshard.core.errors import UnsupportedError, some_names
 from ray_reshard.core.shard import FileImage, Shard
 from ray_reshard.core.sizes import MIB
 from ray_reshard.core.tensor import Tensor
-from ray_reshard.frameworks.orbax import COMMITTED, MANIFEST, STEP, STRINGS, TREE, held_values, tree
-from ray_reshard.frameworks.orbax.zarr import ZARR2, zarr2_dtype
+from ray_reshard.frameworks.orbax import (
+    COMMITTED,
+    MANIFEST,
+    STEP,
+    STRINGS,
+    TREE,
+    held_values,
+    metadata,
+)
+from ray_reshard.frameworks.orbax.metadata import ZARR2, zarr2_dtype
 from ray_reshard.sharding.arrangement import Arrangement
 from ray_reshard.storage.folder import is_inside
 
@@ -38,7 +46,7 @@ def write(arrangement: Arrangement, options: WriteOptions) -> list[FileImage]:
     require_distinct([*checkpoint.tensors, *values])
     kinds = dict.fromkeys(checkpoint.tensors, "np.ndarray")
     kinds |= {name: _kind_of(value) for name, value in values.items()}
-    scalars = {name: np.array(values[name]) for name in values if kinds[name] == tree.SCALAR}
+    scalars = {name: np.array(values[name]) for name in values if kinds[name] == metadata.SCALAR}
     _require_folder_names([*checkpoint.tensors, *scalars], checkpoint)
     images = [image for item in checkpoint.tensors.items() for image in _array(*item)]
     for name, scalar in scalars.items():
@@ -56,8 +64,8 @@ def write(arrangement: Arrangement, options: WriteOptions) -> list[FileImage]:
 
 def _kind_of(value: Any) -> str:
     if isinstance(value, int | float):
-        return tree.SCALAR
-    return next((kind for kind, empty in tree.EMPTY.items() if value == empty), tree.STRING)
+        return metadata.SCALAR
+    return next((kind for kind, empty in metadata.EMPTY.items() if value == empty), metadata.STRING)
 
 
 def _require_folder_names(names: list[str], checkpoint: Checkpoint) -> None:
@@ -129,9 +137,13 @@ def _tree(kinds: dict[str, str], checkpoint: Checkpoint) -> bytes:
     for name in sorted(kinds, key=lambda n: [(isinstance(key, str), key) for key in paths[n]]):
         path, kind = paths[name], kinds[name]
         keys = [
-            tree.Key(str(key), tree.LIST_KEY if path[:depth] in lists else tree.DICT_KEY)
+            metadata.LeafKey(
+                str(key), metadata.LIST_KEY if path[:depth] in lists else metadata.DICT_KEY
+            )
             for depth, key in enumerate(path)
         ]
-        leaves[str(tuple(map(str, path)))] = tree.Leaf(keys, tree.Kind(kind, kind in tree.EMPTY))
-    listing = tree.Tree(leaves, use_ocdbt=False, store_array_data_equal_to_fill_value=True)
+        leaves[str(tuple(map(str, path)))] = metadata.Leaf(
+            keys, metadata.Kind(kind, kind in metadata.EMPTY)
+        )
+    listing = metadata.Tree(leaves, use_ocdbt=False, store_array_data_equal_to_fill_value=True)
     return msgspec.json.encode(listing)

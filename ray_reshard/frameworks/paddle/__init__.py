@@ -31,22 +31,20 @@ def static_values(checkpoint: "Checkpoint") -> dict[str, Any]:
 FRAMEWORK = Framework(
     "paddle",
     (
-        FolderReader((r"\d+\.metadata",), "paddle.dynamic_read:read", takes_source_layout=True),
-        FolderReader((r"\d+_\d+\.distcp",), "paddle.dynamic_read:read"),
+        FolderReader((r"\d+\.metadata",), "paddle.dynamic:read", takes_source_layout=True),
+        FolderReader((r"\d+_\d+\.distcp",), "paddle.dynamic:read"),
         FolderReader(
             (r".*(_dist|_rank)\d+\.pdattr",),
-            "paddle.static_read:read",
+            "paddle.static:read",
             takes_source_layout=True,
             owns=r"rank_mapping\.csv|.*_(dist\d+|serial)\.pdmodel",
         ),
-        FolderReader(
-            (r".*_dist\d+\.pdparams|model_state_rank\d+\.pdmodel",), "paddle.static_read:read"
-        ),
+        FolderReader((r".*_dist\d+\.pdparams|model_state_rank\d+\.pdmodel",), "paddle.static:read"),
         FileReader((".pdparams", ".pdopt"), "paddle.state_file:read_state"),
         LayoutReader((".pdattr", ".json"), "paddle.layout:read_layout"),
         Writer(
             "paddle",
-            "paddle.dynamic_write:write",
+            "paddle.dynamic:write",
             files=r"\d+_\d+\.(distcp|safetensors)",
             rank_files=r"(\d+)_0\.distcp",
             markers=r"\d+\.metadata",
@@ -55,7 +53,7 @@ FRAMEWORK = Framework(
         ),
         Writer(
             "paddle-static",
-            "paddle.static_write:write",
+            "paddle.static:write",
             files=r"model_dist\d+\.(pdparams|pdopt)",
             rank_files=r"model_dist(\d+)\.(?:pdparams|pdopt)",
             markers=r"model_dist\d+\.pdattr",

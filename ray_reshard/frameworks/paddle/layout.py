@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import xxhash
 
+from ray_reshard.containers.layout_files import other_ranks, require_listed
 from ray_reshard.containers.pickles.reader import load_bytes
 from ray_reshard.core import limits
 from ray_reshard.core.checkpoint import Checkpoint
@@ -13,7 +14,6 @@ from ray_reshard.core.mesh import Mesh
 from ray_reshard.core.placement import Placement
 from ray_reshard.frameworks.paddle.dist_attr import DistAttr
 from ray_reshard.frameworks.paddle.state_file import OPTIMIZER_STATE
-from ray_reshard.frameworks.stages import other_ranks, require_listed
 from ray_reshard.sharding.arrangement import Arrangement
 from ray_reshard.storage.store import StoredFile
 

@@ -12,7 +12,7 @@ from ray_reshard.core import limits
 from ray_reshard.core.arrays import Shape
 from ray_reshard.core.dtypes import BY_NAME, DType
 from ray_reshard.core.errors import DamagedCheckpointError, UnsupportedError
-from ray_reshard.frameworks.paddle.arrays import checked_shape
+from ray_reshard.frameworks.paddle.state_file import checked_shape
 from ray_reshard.storage.store import StoredFile
 
 _MODULE = "paddle.distributed.flex_checkpoint.dcp.metadata"
@@ -20,7 +20,7 @@ _DTYPES = BY_NAME | {"uint16": BY_NAME["bfloat16"]}
 
 
 @dataclass(frozen=True, slots=True)
-class Block:
+class StoredBlock:
     """A box of a tensor. With `flat`, only that range of the box's elements is stored, as 1-D."""
 
     start: Shape
@@ -30,16 +30,16 @@ class Block:
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class TensorMetadata:
     """Old releases record no dtype. Replicas are blocks that differ only in their file."""
 
     shape: Shape
     dtype: DType | None
-    blocks: list[Block]
+    blocks: list[StoredBlock]
     path: tuple[str, ...]
 
 
-def decode(file: StoredFile) -> dict[str, Entry]:
+def decode(file: StoredFile) -> dict[str, TensorMetadata]:
     root = _fields(load_bytes(file.read_all(limits.MAX_METADATA_BYTES), file.url))
     pieces, storage = root.get("state_dict_metadata"), root.get("storage_metadata")
     if type(pieces) is not dict or type(storage) is not dict:
@@ -81,7 +81,7 @@ def _entry(
     stored: list[tuple[dict[str, Any], str]],
     path: tuple[str, ...],
     where: str,
-) -> Entry:
+) -> TensorMetadata:
     shapes: dict[tuple[Shape, tuple[int, int] | None], Shape] = {}
     corners, global_shapes, dtypes = [], set(), set()
     for piece in map(_fields, described):
@@ -101,12 +101,12 @@ def _entry(
             raise _damaged(where, f"{file_name} is said to hold a piece that the tensor lacks")
         own = index.get("local_shape")
         shape = shapes[start, flat] if own is None else checked_shape(own, where)
-        blocks.append(Block(start, shape, file_name, flat))
+        blocks.append(StoredBlock(start, shape, file_name, flat))
     lists = [*global_shapes, *shapes.values(), *(s for b in blocks for s in (b.start, b.shape))]
     if len(global_shapes) > 1 or len(dtypes) > 1 or len(set(map(len, lists + corners))) > 1:
         raise _damaged(where, "its pieces disagree on its shape or dtype")
     whole = global_shapes.pop() if global_shapes else tuple(map(max, zip(*corners, strict=True)))
-    return Entry(whole, dtypes.pop(), blocks, path)
+    return TensorMetadata(whole, dtypes.pop(), blocks, path)
 
 
 def _flat_range(piece: dict[str, Any], where: str) -> tuple[int, int] | None:
@@ -137,7 +137,7 @@ def _damaged(where: str, cause: str) -> DamagedCheckpointError:
     )
 
 
-def encode(entries: dict[str, Entry]) -> bytes:
+def encode(entries: dict[str, TensorMetadata]) -> bytes:
     pieces: dict[str, list[Instance]] = {key: [] for key in entries}
     storage = {}
     for key, entry in entries.items():

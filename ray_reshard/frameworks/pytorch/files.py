@@ -6,8 +6,7 @@ from typing import Any
 
 from ray_reshard.containers.index import index_text, shard_groups
 from ray_reshard.containers.options import ReadOptions, WriteOptions
-from ray_reshard.containers.pickles.state import flatten
-from ray_reshard.containers.torch.nesting import nested, paths_of, require_distinct
+from ray_reshard.containers.pickles.state import flatten, nested, paths_of, require_distinct
 from ray_reshard.containers.torch.saved import Saved, is_tensor
 from ray_reshard.containers.torch.saving import saved_segments, tensor_call
 from ray_reshard.core.checkpoint import Checkpoint

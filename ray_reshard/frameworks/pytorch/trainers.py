@@ -4,8 +4,7 @@ import re
 from dataclasses import replace
 
 from ray_reshard.containers.dcp import reader as dcp_reader
-from ray_reshard.containers.merge import adopt
-from ray_reshard.containers.numbered import in_rank_order
+from ray_reshard.containers.merge import adopt, in_rank_order
 from ray_reshard.containers.options import ReadOptions
 from ray_reshard.containers.torch.dtensors import read_ranks
 from ray_reshard.core.checkpoint import Checkpoint

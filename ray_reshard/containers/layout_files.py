@@ -1,14 +1,24 @@
-"""What Paddle and MindSpore share: each rank describes only its own pipeline stage."""
+"""Files that describe how ranks are cut: our layouts, and the strategies of Paddle and MindSpore.
+
+In both frameworks each rank describes only its own pipeline stage.
+"""
 
 import logging
 import re
 from collections.abc import Container, Sequence
 
 from ray_reshard.core.checkpoint import Checkpoint, Comparison
-from ray_reshard.core.errors import DamagedCheckpointError, LayoutError, some_names
+from ray_reshard.core.documents import MAX_YAML_BYTES, parse_yaml
+from ray_reshard.core.errors import (
+    DamagedCheckpointError,
+    LayoutError,
+    some_names,
+)
 from ray_reshard.core.patterns import FirstMatch
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.sharding.replicas import sampled_replicas
+from ray_reshard.sharding.rules import RuleLayout
+from ray_reshard.sharding.spec import LayoutSpec
 from ray_reshard.storage.folder import Folder
 from ray_reshard.storage.store import StoredFile
 
@@ -80,3 +90,8 @@ def require_listed(
         )
     if lacking:
         log.warning("%s lists %s, which the source lacks.", origin, some_names(lacking))
+
+
+def read_rule_layout(file: StoredFile) -> RuleLayout:
+    spec = parse_yaml(file.read_all(MAX_YAML_BYTES), LayoutSpec, file.url, LayoutError)
+    return RuleLayout(spec, file.url)

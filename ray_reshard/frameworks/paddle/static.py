@@ -1,31 +1,42 @@
-"""Reading a static auto-parallel checkpoint, as Engine.save or its legacy form leaves it."""
+"""The static auto-parallel checkpoint of Engine.save and Engine.load, and its legacy form."""
 
 import re
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
 
+from ray_reshard.containers.layout_files import add_copies, check_named_strategy, note_absent
 from ray_reshard.containers.merge import adopt
-from ray_reshard.containers.options import ReadOptions
+from ray_reshard.containers.options import ReadOptions, WriteOptions
+from ray_reshard.containers.pickles import emitter
 from ray_reshard.core import limits
+from ray_reshard.core.arrays import Shape
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.errors import (
     DamagedCheckpointError,
     IncompleteCheckpointError,
+    LayoutError,
     UnsupportedError,
     UsageError,
     some_names,
 )
-from ray_reshard.core.placement import Placement
+from ray_reshard.core.placement import CutError, Placement
+from ray_reshard.core.shard import FileImage
 from ray_reshard.core.tensor import Tensor
+from ray_reshard.frameworks.paddle import dist_attr, static_values
 from ray_reshard.frameworks.paddle.dist_attr import DistAttr
 from ray_reshard.frameworks.paddle.layout import AttrLayout, read_layout
 from ray_reshard.frameworks.paddle.state_file import (
     OPTIMIZER_STATE,
     checkpoint_of,
+    file_image,
     load_dict,
     read_state,
+    require_storable,
 )
-from ray_reshard.frameworks.stages import add_copies, check_named_strategy, note_absent
+from ray_reshard.sharding.arrangement import Arrangement
+from ray_reshard.sharding.grid import grids
 from ray_reshard.sharding.join import join
 from ray_reshard.storage.folder import Folder
 from ray_reshard.storage.store import StoredFile
@@ -159,3 +170,44 @@ def _join(
     except DamagedCheckpointError:
         placement = replace(placement, uneven="balanced")  # A dist_attr does not say which.
         return join(name, placement, local, urls.__getitem__), placement
+
+
+def write(arrangement: Arrangement, options: WriteOptions) -> list[FileImage]:
+    tensors = arrangement.checkpoint.tensors
+    require_storable(arrangement.checkpoint, float8=False)
+    ranks = replace(arrangement, stored_names={}).shards_by_rank()
+    attrs = {name: _attr(name, arrangement) for name in tensors}
+    state = set(filter(OPTIMIZER_STATE.fullmatch, tensors))
+    values = static_values(arrangement.checkpoint)
+    attr_file = lru_cache(maxsize=8)(lambda names: emitter.dumps({n: attrs[n] for n in names}))
+    images = []
+    for rank, shards in enumerate(ranks):
+        # Paddle orders the files by name, as text.
+        stem = f"model_dist{rank:0{len(str(len(ranks) - 1))}}"
+        images += [
+            file_image(f"{stem}.pdparams", [s for s in shards if s.name not in state]),
+            file_image(f"{stem}.pdopt", [s for s in shards if s.name in state], values),
+            FileImage(f"{stem}.pdattr", [attr_file(tuple(s.name for s in shards))], marker=True),
+        ]
+    return images
+
+
+def _attr(name: str, arrangement: Arrangement) -> dict[str, list[Any]]:
+    shape = arrangement.checkpoint.tensors[name].shape
+    try:
+        return _describe(arrangement.placements[name], shape, arrangement.mesh.size)
+    except CutError as error:
+        raise LayoutError(
+            f"Tensor {name!r} of shape {list(shape)} has no dist_attr: {error}. "
+            "--to paddle can hold any cut."
+        ) from None
+
+
+@lru_cache(maxsize=4096)
+def _describe(placement: Placement, shape: Shape, rank_count: int) -> dict[str, list[Any]]:
+    for grid in grids(placement, shape, range(rank_count)):
+        if all(len(axes) <= 1 for axes in grid.shard):
+            return dist_attr.to_dict(grid)
+    raise CutError(
+        "Paddle's loader needs each dimension cut by one mesh axis, over ranks in ascending order"
+    )

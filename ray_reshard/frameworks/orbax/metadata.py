@@ -1,4 +1,4 @@
-"""The metadata of an array in zarr 2 or 3, as far as Orbax uses them."""
+"""Orbax's metadata: the file that lists a tree's leaves, and each array's in zarr 2 or 3."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -11,6 +11,11 @@ from ray_reshard.core.documents import parse_json
 from ray_reshard.core.dtypes import BY_NAME, DTYPES, DType
 from ray_reshard.core.errors import DamagedCheckpointError
 
+LIST_KEY, DICT_KEY = 1, 2
+SCALAR, STRING = "scalar", "string"
+EMPTY: dict[str, Any] = {"None": None, "Dict": {}, "List": [], "Tuple": ()}
+"""The kinds of leaves that store nothing."""
+
 ZARR2, ZARR3 = ".zarray", "zarr.json"
 _CODECS = ("zstd", "gzip")
 
@@ -18,12 +23,50 @@ _Shape = tuple[Annotated[int, msgspec.Meta(ge=0, le=1 << 48)], ...]
 _ChunkShape = tuple[Annotated[int, msgspec.Meta(ge=1, le=1 << 48)], ...]
 
 
+class LeafKey(msgspec.Struct):
+    key: str | int
+    key_type: int
+
+
+class Kind(msgspec.Struct):
+    value_type: str
+    skip_deserialize: bool = False
+
+
+class Leaf(msgspec.Struct):
+    key_metadata: list[LeafKey]
+    value_metadata: Kind
+
+    @property
+    def path(self) -> tuple[str | int, ...]:
+        return tuple(
+            int(k.key) if k.key_type == LIST_KEY and _is_index(str(k.key)) else k.key
+            for k in self.key_metadata
+        )
+
+    @property
+    def name(self) -> str:
+        return ".".join(str(key.key) for key in self.key_metadata)
+
+
+class Tree(msgspec.Struct):
+    tree_metadata: dict[str, Leaf]
+    use_ocdbt: bool | None = None
+    use_zarr3: bool | None = False
+    store_array_data_equal_to_fill_value: bool = False
+    custom_metadata: Any = None
+
+
+def _is_index(key: str) -> bool:
+    return key.isdecimal() and len(key) < 19
+
+
 class UnreadableError(Exception):
     """The array is sound, but stored in a way that is not read."""
 
 
 @dataclass(frozen=True, slots=True)
-class Array:
+class ZarrArray:
     """Each key holds a box of `stored` elements: one chunk, or several and then their index."""
 
     shape: Shape
@@ -81,7 +124,7 @@ def zarr2_dtype(dtype: DType) -> str:
 _ZARR2_DTYPES = {zarr2_dtype(dtype): dtype for dtype in DTYPES}
 
 
-def parse(name: str, data: bytes, url: str) -> Array:
+def parse(name: str, data: bytes, url: str) -> ZarrArray:
     array = _zarr2(data, url) if name == ZARR2 else _zarr3(data, url)
     lengths = {len(array.shape), len(array.stored), len(array.chunk)}
     if len(lengths) > 1 or any(a % b for a, b in zip(array.stored, array.chunk, strict=True)):
@@ -90,11 +133,11 @@ def parse(name: str, data: bytes, url: str) -> Array:
     return array
 
 
-def _zarr2(data: bytes, url: str) -> Array:
+def _zarr2(data: bytes, url: str) -> ZarrArray:
     spec = parse_json(data, _Zarr2, url)
     _require(str(spec.dtype) in _ZARR2_DTYPES, f"its dtype is {spec.dtype}")
     _require(spec.order == "C" and not spec.filters, "it has filters or is in Fortran order")
-    return Array(
+    return ZarrArray(
         *(spec.shape, _ZARR2_DTYPES[spec.dtype], spec.chunks, spec.chunks),
         codec=None if spec.compressor is None else str(spec.compressor.get("id")),
         indexed=False,
@@ -104,7 +147,7 @@ def _zarr2(data: bytes, url: str) -> Array:
     )
 
 
-def _zarr3(data: bytes, url: str) -> Array:
+def _zarr3(data: bytes, url: str) -> ZarrArray:
     spec = parse_json(data, _Zarr3, url)
     _require(str(spec.data_type) in BY_NAME, f"its dtype is {spec.data_type}")
     grid, keys, codecs = spec.chunk_grid, spec.chunk_key_encoding, spec.codecs
@@ -117,7 +160,7 @@ def _zarr3(data: bytes, url: str) -> Array:
         chunk, codecs = shard.chunk_shape, shard.codecs
     names = _names(codecs)
     _require(names[:1] == ["bytes"] and len(names) <= 2, f"its codecs are {', '.join(names)}")
-    return Array(
+    return ZarrArray(
         *(spec.shape, BY_NAME[spec.data_type], stored, chunk),
         codec=names[1] if names[1:] else None,
         indexed=indexed,

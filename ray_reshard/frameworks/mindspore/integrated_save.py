@@ -25,7 +25,7 @@ _IF_SHARDS = "describe the files with a layout file in --source-layout"
 
 
 @dataclass(frozen=True, slots=True)
-class Doubt:
+class Unproven:
     """A tensor that the strategy cuts into `parts`, and whose global shape nothing records."""
 
     name: str
@@ -47,11 +47,11 @@ def advice(first_file: str) -> str:
 
 
 def require_shards(
-    checkpoint: Checkpoint, doubts: Sequence[Doubt], origin: str, first_file: StoredFile
+    checkpoint: Checkpoint, doubts: Sequence[Unproven], origin: str, first_file: StoredFile
 ) -> None:
     """A few small reads nearly always settle a tensor. The rest are compared before the commit."""
     doubts = [doubt for doubt in doubts if doubt.joined.size]
-    by_look: dict[_Look, list[Doubt]] = {look: [] for look in _Look}
+    by_look: dict[_Look, list[Unproven]] = {look: [] for look in _Look}
     for doubt, look in zip(
         doubts, first_file.store.map(partial(_probe, checkpoint), doubts), strict=True
     ):
@@ -81,7 +81,7 @@ def require_shards(
         checkpoint.comparisons.append(Comparison(first, second, problem, equal=False))
 
 
-def _require_fit(doubt: Doubt, checkpoint: Checkpoint, origin: str) -> None:
+def _require_fit(doubt: Unproven, checkpoint: Checkpoint, origin: str) -> None:
     """A moment has the shape of its weight, and a bias the length of one of its dimensions."""
     name, shape, stored = doubt.name, doubt.joined.shape, doubt.parts[0].shape
     if weight := checkpoint.tensors.get(name.partition(".")[2]):
@@ -97,7 +97,7 @@ def _require_fit(doubt: Doubt, checkpoint: Checkpoint, origin: str) -> None:
         )
 
 
-def _must_differ(doubt: Doubt, origin: str) -> Comparison:
+def _must_differ(doubt: Unproven, origin: str) -> Comparison:
     repeated = doubt.parts[0]
     for axis, length in enumerate(doubt.joined.shape):
         repeated = remap.concatenate([repeated] * (length // repeated.shape[axis]), axis)
@@ -109,7 +109,7 @@ def _must_differ(doubt: Doubt, origin: str) -> Comparison:
     return Comparison(doubt.joined, repeated, problem, equal=False)
 
 
-def _probe(checkpoint: Checkpoint, doubt: Doubt) -> _Look:
+def _probe(checkpoint: Checkpoint, doubt: Unproven) -> _Look:
     """Compare the first and the last part at their middle and their ends."""
     first, last = (_bytes([part]) for part in (doubt.parts[0], doubt.parts[-1]))
     length, width = min(_PROBE_BYTES, first.size), doubt.joined.dtype.size

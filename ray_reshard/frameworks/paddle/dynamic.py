@@ -1,14 +1,15 @@
-"""Reading what paddle.distributed.save_state_dict leaves."""
+"""The dynamic checkpoint, which Paddle's save_state_dict leaves and load_state_dict takes."""
 
 import logging
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import replace
 
 from ray_reshard.containers.merge import adopt
-from ray_reshard.containers.options import ReadOptions
+from ray_reshard.containers.options import ReadOptions, WriteOptions
 from ray_reshard.core import remap
 from ray_reshard.core.arrays import Shape
+from ray_reshard.core.box import Box
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.dtypes import BY_NAME, DType
 from ray_reshard.core.errors import (
@@ -17,12 +18,18 @@ from ray_reshard.core.errors import (
     UsageError,
     some_names,
 )
+from ray_reshard.core.shard import FileImage, Selection, Shard
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.frameworks.hugging_face.files import read_file
 from ray_reshard.frameworks.paddle import metadata
-from ray_reshard.frameworks.paddle.arrays import FLOAT8
-from ray_reshard.frameworks.paddle.metadata import Block, Entry
-from ray_reshard.frameworks.paddle.state_file import read_state
+from ray_reshard.frameworks.paddle.metadata import StoredBlock, TensorMetadata
+from ray_reshard.frameworks.paddle.state_file import (
+    FLOAT8,
+    file_image,
+    read_state,
+    require_storable,
+)
+from ray_reshard.sharding.arrangement import Arrangement
 from ray_reshard.storage.folder import Folder
 from ray_reshard.storage.store import StoredFile
 
@@ -78,7 +85,7 @@ def _read_data(file: StoredFile) -> Checkpoint:
 
 
 def _assemble(
-    key: str, entry: Entry, stored: dict[str, dict[str, Tensor]], metadata_file: StoredFile
+    key: str, entry: TensorMetadata, stored: dict[str, dict[str, Tensor]], metadata_file: StoredFile
 ) -> Tensor:
     blocks: list[tuple[Shape, Tensor]] = []
     ranges: defaultdict[tuple[Shape, Shape], list[tuple[Shape, Tensor]]] = defaultdict(list)
@@ -97,7 +104,11 @@ def _assemble(
 
 
 def _local(
-    key: str, block: Block, local: Tensor | None, dtype: DType | None, metadata_file: StoredFile
+    key: str,
+    block: StoredBlock,
+    local: Tensor | None,
+    dtype: DType | None,
+    metadata_file: StoredFile,
 ) -> Tensor:
     """Paddle keeps old metadata when it saves again into a folder, so each array is checked."""
     shape = block.shape if block.flat is None else (block.flat[1] - block.flat[0],)
@@ -114,3 +125,44 @@ def _local(
         f"Tensor {key!r} is {found} in {block.file}, but {metadata_file.url} puts "
         f"{dtype or 'a piece of'} {expected} there. Check that the files are from one save."
     )
+
+
+def write(arrangement: Arrangement, options: WriteOptions) -> list[FileImage]:
+    checkpoint, rank_count = arrangement.checkpoint, arrangement.mesh.size
+    require_storable(checkpoint, float8=True)
+    files: defaultdict[int, list[Shard]] = defaultdict(list, {r: [] for r in range(rank_count)})
+    load = [0] * rank_count
+    entries = {}
+    for name in checkpoint.tensors:
+        tensor, blocks = arrangement.padded(name), []
+        held: Counter[int] = Counter()
+        for box, ranks in _holders_by_box(arrangement, name).items():
+            rank = min(ranks, key=load.__getitem__)
+            # A file has one piece of a tensor, so a rank's further sections get further files.
+            number = rank + held[rank] * rank_count
+            shard = Shard(name, tensor, Selection.of_box(box))
+            held[rank] += 1
+            load[rank] += shard.nbytes
+            files[number].append(shard)
+            blocks.append(StoredBlock(box.start, box.shape, _file_name(number)))
+        path = tuple(map(str, checkpoint.paths.get(name, ())))
+        path = path if ".".join(path) == name else (name,)
+        entries[name] = TensorMetadata(tensor.shape, tensor.dtype, blocks, path)
+    return [
+        *(file_image(_file_name(number), shards) for number, shards in sorted(files.items())),
+        FileImage("0.metadata", [metadata.encode(entries)], marker=True),
+    ]
+
+
+def _file_name(number: int) -> str:
+    return f"{number}_0.distcp"
+
+
+def _holders_by_box(arrangement: Arrangement, name: str) -> dict[Box, list[int]]:
+    """Replicas are stored once, as Paddle stores them. An empty tensor is one empty box."""
+    selections = arrangement.selections(name)
+    holders: defaultdict[Box, list[int]] = defaultdict(list)
+    for rank, selection in selections:
+        for region in selection.regions:
+            holders[region.box].append(rank)
+    return holders or {Box.of_shape(arrangement.padded(name).shape): [selections[0][0]]}

@@ -1,10 +1,11 @@
-"""Finding the records of an uncompressed zip, which may be a stretch of a larger file."""
+"""The zip archive of torch.save: finding the records of one, and laying out a new one."""
 
 import struct
+import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TypeVar
 
-from ray_reshard.containers.torch import zip_layout as layout
 from ray_reshard.core import limits
 from ray_reshard.core.errors import (
     DamagedCheckpointError,
@@ -13,8 +14,75 @@ from ray_reshard.core.errors import (
 )
 from ray_reshard.storage.store import StoredFile, refuse_pointer
 
+T = TypeVar("T")
+
+ALIGNMENT = 64
+OVERFLOW = 0xFFFFFFFF
+ZIP64_FIELD = 1
+
+LOCAL, LOCAL_MARK = struct.Struct("<4s5H3I2H"), b"PK\x03\x04"
+CENTRAL, CENTRAL_MARK = struct.Struct("<4s6H3I5H2I"), b"PK\x01\x02"
+END, END_MARK = struct.Struct("<4s4H2IH"), b"PK\x05\x06"
+END64, END64_MARK = struct.Struct("<4sQ2H2I4Q"), b"PK\x06\x06"
+LOCATOR, LOCATOR_MARK = struct.Struct("<4sIQI"), b"PK\x06\x07"
+
+_VERSION = 45
+_FIRST_DAY = 0x21  # 1 January 1980: equal input gives equal bytes.
+
 _OLD_FORMAT = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46"
-_LONGEST_EXTRA = 28 + 4 + layout.ALIGNMENT
+_LONGEST_EXTRA = 28 + 4 + ALIGNMENT
+
+
+def zip_segments(records: Iterable[tuple[str, bytes | T, int]]) -> list[bytes | T]:
+    """Return a zip of records, each a name, a payload and its size.
+
+    A payload that is not bytes yet gets a CRC of 0, as torch writes when told to skip them.
+    """
+    segments: list[bytes | T] = []
+    directory: list[bytes] = []
+    pending, position = b"", 0
+    for name, payload, size in records:
+        crc = zlib.crc32(payload) if isinstance(payload, bytes) else 0
+        local, central = _headers(name.encode(), size, crc, position)
+        directory.append(central)
+        position += len(local) + size
+        if isinstance(payload, bytes):
+            pending += local + payload
+        else:
+            segments += (pending + local, payload)
+            pending = b""
+    listing = b"".join(directory)
+    return [*segments, pending + listing + _end(len(directory), len(listing), position)]
+
+
+def _headers(name: bytes, size: int, crc: int, position: int) -> tuple[bytes, bytes]:
+    sizes = [size, size] if size >= OVERFLOW else []
+    short = min(size, OVERFLOW)
+    common = (_VERSION, 0, 0, 0, _FIRST_DAY, crc, short, short, len(name))
+    extra = _zip64_field(sizes)
+    padding = -(position + LOCAL.size + len(name) + len(extra) + 4) % ALIGNMENT
+    extra += b"FB" + struct.pack("<H", padding) + bytes(padding)
+    local = LOCAL.pack(LOCAL_MARK, *common, len(extra)) + name + extra
+    extra = _zip64_field([*sizes, position] if position >= OVERFLOW else sizes)
+    central = CENTRAL.pack(
+        CENTRAL_MARK, _VERSION, *common, len(extra), 0, 0, 0, 0, min(position, OVERFLOW)
+    )
+    return local, central + name + extra
+
+
+def _zip64_field(values: list[int]) -> bytes:
+    if not values:
+        return b""
+    return struct.pack(f"<HH{len(values)}Q", ZIP64_FIELD, 8 * len(values), *values)
+
+
+def _end(count: int, size: int, offset: int) -> bytes:
+    few = min(count, 0xFFFF)
+    end = END.pack(END_MARK, 0, 0, few, few, min(size, OVERFLOW), min(offset, OVERFLOW), 0)
+    if count < 0xFFFF and offset + size < OVERFLOW:
+        return end
+    wide = (END64.size - 12, _VERSION, _VERSION, 0, 0, count, count, size, offset)
+    return END64.pack(END64_MARK, *wide) + LOCATOR.pack(LOCATOR_MARK, 0, offset + size, 1) + end
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,28 +160,26 @@ class Archive:
             )
         if not self._head:
             raise self.damaged("it is empty", short=True)
-        if not layout.LOCAL_MARK.startswith(self._head[:4]):
+        if not LOCAL_MARK.startswith(self._head[:4]):
             raise self.damaged("it does not start like a zip")
 
     def _read_start(self, name: str) -> int:
         record = self.records[name]
-        mark, *_, name_length, extra_length = layout.LOCAL.unpack(
-            self.read(record.header, layout.LOCAL.size)
-        )
-        start: int = record.header + layout.LOCAL.size + name_length + extra_length
-        if mark != layout.LOCAL_MARK or start + record.size > record.end:
+        mark, *_, name_length, extra_length = LOCAL.unpack(self.read(record.header, LOCAL.size))
+        start: int = record.header + LOCAL.size + name_length + extra_length
+        if mark != LOCAL_MARK or start + record.size > record.end:
             raise self.damaged(f"its record {name} is not where its directory says")
         return start
 
     def _find_directory(self) -> tuple[int, int]:
-        at = self._tail.rfind(layout.END_MARK)
-        if at < 0 or at + layout.END.size > len(self._tail):
+        at = self._tail.rfind(END_MARK)
+        if at < 0 or at + END.size > len(self._tail):
             raise self.damaged("it lacks the end of a zip, so it is truncated", short=True)
-        *_, size, offset, _ = layout.END.unpack_from(self._tail, at)
-        locator = at - layout.LOCATOR.size
-        if locator >= layout.END64.size and self._tail.startswith(layout.LOCATOR_MARK, locator):
-            at = locator - layout.END64.size
-            *_, size, offset = layout.END64.unpack_from(self._tail, at)
+        *_, size, offset, _ = END.unpack_from(self._tail, at)
+        locator = at - LOCATOR.size
+        if locator >= END64.size and self._tail.startswith(LOCATOR_MARK, locator):
+            at = locator - END64.size
+            *_, size, offset = END64.unpack_from(self._tail, at)
         if offset + size != self._tail_start + at:
             raise self.damaged(
                 "its directory is not where its end says, so bytes are lost or added"
@@ -125,11 +191,11 @@ class Archive:
         directory, at, entries = self.read(offset, size), 0, []
         while at < size:
             mark, _, _, flags, method, _, _, _, packed, length, *sizes, _, _, _, header = (
-                layout.CENTRAL.unpack_from(directory, at)
+                CENTRAL.unpack_from(directory, at)
             )
-            if mark != layout.CENTRAL_MARK:
+            if mark != CENTRAL_MARK:
                 raise self.damaged("its directory is malformed")
-            at += layout.CENTRAL.size
+            at += CENTRAL.size
             name, extra = directory[at : at + sizes[0]], directory[at + sizes[0] : at + sum(sizes)]
             at += sum(sizes)
             length, packed, header = _widened((length, packed, header), extra)
@@ -146,7 +212,7 @@ class Archive:
         ends = [*(entry[0] for entry in entries), offset][1:]
         for (header, name, length, has_descriptor), end in zip(entries, ends, strict=True):
             inner_name = name.decode("utf-8", "replace").partition("/")[2]
-            if inner_name in records or header + layout.LOCAL.size + len(name) + length > end:
+            if inner_name in records or header + LOCAL.size + len(name) + length > end:
                 raise self.damaged(f"its record {inner_name!r} overlaps or repeats another")
             records[inner_name] = Record(header, len(name), length, has_descriptor, end)
         return records
@@ -154,13 +220,13 @@ class Archive:
 
 def _widened(fields: tuple[int, ...], extra: bytes) -> tuple[int, ...]:
     """Replace the fields that overflowed by their values in the zip64 extra field."""
-    if layout.OVERFLOW not in fields:
+    if OVERFLOW not in fields:
         return fields
     at = 0
-    while (field := struct.unpack_from("<HH", extra, at))[0] != layout.ZIP64_FIELD:
+    while (field := struct.unpack_from("<HH", extra, at))[0] != ZIP64_FIELD:
         at += 4 + field[1]
-    wide = list(struct.unpack_from(f"<{fields.count(layout.OVERFLOW)}Q", extra, at + 4))
-    return tuple(wide.pop(0) if value == layout.OVERFLOW else value for value in fields)
+    wide = list(struct.unpack_from(f"<{fields.count(OVERFLOW)}Q", extra, at + 4))
+    return tuple(wide.pop(0) if value == OVERFLOW else value for value in fields)
 
 
 def _aligned_start(record: Record) -> int | None:
@@ -169,9 +235,9 @@ def _aligned_start(record: Record) -> int | None:
     Only the local header has the padding's length. The answer is taken only if it is the one
     that torch's alignment gives as well; any other zip has its local headers read.
     """
-    after_name = record.header + layout.LOCAL.size + record.name_length
+    after_name = record.header + LOCAL.size + record.name_length
     for descriptor in (16, 24) if record.has_descriptor and record.size else (0,):
         start = record.end - descriptor - record.size
-        if start % layout.ALIGNMENT == 0 and 0 <= start - after_name < _LONGEST_EXTRA:
+        if start % ALIGNMENT == 0 and 0 <= start - after_name < _LONGEST_EXTRA:
             return start
     return None
