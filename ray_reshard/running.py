@@ -75,7 +75,7 @@ def reaching(locations: Iterable[object], ray: str | None) -> Iterator[None]:
 
 
 def on_nodes(function: Callable[P, R]) -> Callable[P, R]:
-    """For a public function that takes `ray`, and locations alone or in a list."""
+    """Serve the `nodes://` locations of a public function, which takes `ray`, while it runs."""
 
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:

@@ -38,7 +38,10 @@ Attr = Mapping[str, Any]
 
 
 class _ArrayCopies:
-    """An element is a last axis of unsigned words here, so that any dtype can be copied."""
+    """Collects boxes of the caller's arrays, which the planner then copies in one run.
+
+    An element is a last axis of unsigned words here, so that any dtype can be copied.
+    """
 
     def __init__(self) -> None:
         self._results: list[Array | None] = []
@@ -261,7 +264,10 @@ def _request(copies: _ArrayCopies, arrays: list[Array], pre: Attr, cur: Attr, ra
 
 
 def _match_stems(cur_names: Iterable[str], pre_names: list[str]) -> dict[str, str]:
-    """A stem is a name without its last `_part`. It matches only whole words, up to that part."""
+    """Return the old name that has the stem of each new one.
+
+    A stem is a name without its last `_part`. It matches only whole words, up to that part.
+    """
     stems = [(name.rpartition("_")[0], name) for name in pre_names]
     stems += [(name, name) for name in pre_names]
     by_stem: dict[str, str] = {}

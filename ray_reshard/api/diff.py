@@ -18,7 +18,10 @@ from ray_reshard.storage.urls import PathOrUrl, StorageOptions
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Difference:
-    """The last three fields are None unless elements were compared and found to differ."""
+    """How one tensor differs between two checkpoints.
+
+    The last three fields are None unless elements were compared and found to differ.
+    """
 
     tensor: str
     kind: Literal["only_in_a", "only_in_b", "shape", "dtype", "values"]
@@ -30,6 +33,8 @@ class Difference:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Diff:
+    """The result of `diff`."""
+
     equal: bool
     tensors: int
     bytes: int

@@ -18,7 +18,10 @@ from ray_reshard.storage.urls import PathOrUrl, StorageOptions
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TensorInfo:
-    """`pieces` tile the tensor, and each is stored up to `replicas` times."""
+    """What `inspect` tells of one tensor.
+
+    `pieces` tile the tensor, and each is stored up to `replicas` times.
+    """
 
     shape: tuple[int, ...]
     dtype: str
@@ -28,6 +31,8 @@ class TensorInfo:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Inspection:
+    """The result of `inspect`."""
+
     source: str
     format: str
     mesh: dict[str, int] | None
@@ -89,7 +94,7 @@ def _text(value: object) -> str | None:
 
 
 def _count_parameters(checkpoint: Checkpoint) -> int:
-    """Tied weights that share their bytes count once."""
+    """Count the elements of weights and biases. Tied weights that share their bytes count once."""
     known = checkpoint.parameters
     distinct = {
         tensor.pieces.table.tobytes(): tensor.size

@@ -30,7 +30,7 @@ from ray_reshard.storage.urls import PathOrUrl, StorageOptions
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Layouts:
-    """`workable` begins with the choice whose fullest rank holds least."""
+    """The result of `layouts`. `workable` begins with the choice whose fullest rank holds least."""
 
     source: str
     devices: int

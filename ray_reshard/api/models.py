@@ -13,7 +13,10 @@ from ray_reshard.model.family import family_names, named_family
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class FamilyInfo:
-    """`frameworks` have their own names for it. Those also in `judged` have loaded the result."""
+    """What `models` tells of one family.
+
+    `frameworks` have their own names for it. Those also in `judged` have loaded the result.
+    """
 
     name: str
     degrees: list[str]
@@ -23,6 +26,8 @@ class FamilyInfo:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Models:
+    """The result of `models`."""
+
     frameworks: list[str]
     families: list[FamilyInfo]
 

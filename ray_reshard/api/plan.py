@@ -34,7 +34,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Plan:
-    """`buffer_bytes` is what `memory` bounds. `peak_memory_bytes` adds Python and the metadata."""
+    """The result of `plan`.
+
+    `buffer_bytes` is what `memory` bounds. `peak_memory_bytes` adds Python and the metadata.
+    """
 
     source: str
     source_format: str

@@ -16,7 +16,7 @@ from ray_reshard.target.verify import Damage, find_damage
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Verification:
-    """True if every byte is as it was written."""
+    """The result of `verify`, which is true if every byte is as it was written."""
 
     target: str
     intact: bool

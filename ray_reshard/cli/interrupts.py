@@ -28,7 +28,10 @@ def _last_words() -> int:
 
 
 def install() -> None:
-    """The first signal unwinds the command. A second one, or 3 seconds, ends the process."""
+    """Handle Ctrl-C and SIGTERM.
+
+    The first signal unwinds the command. A second one, or 3 seconds, ends the process.
+    """
     signals, wake = os.pipe()
     os.set_blocking(wake, False)
     # The watcher hears of a signal even while the main thread is in a call that does not return.

@@ -46,7 +46,7 @@ def path_option(flag: str, help_text: str, metavar: str = "FILE") -> Decorator:
 
 
 def location(name: str, *, required: bool = True) -> Decorator:
-    """A path or a URL."""
+    """Add an argument that is a path or a URL."""
     return click.argument(name, type=click.Path(readable=False), required=required)
 
 

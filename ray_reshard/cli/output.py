@@ -10,7 +10,10 @@ import msgspec
 
 
 def printable(text: str) -> str:
-    """Names come from untrusted files, and must not steer the terminal."""
+    """Escape the control characters in a text.
+
+    Names come from untrusted files, and must not steer the terminal.
+    """
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
@@ -45,7 +48,10 @@ class MessageHandler(logging.Handler):
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """Modules live until the end, so the collector need not scan them, now or at exit."""
+    """Keep the garbage collector away from what the block imports.
+
+    Modules live until the end, so the collector need not scan them, now or at exit.
+    """
     gc.disable()
     try:
         yield

@@ -8,6 +8,8 @@ from ray_reshard.storage.store import StoredFile
 
 @dataclass(frozen=True, slots=True)
 class ReadOptions:
+    """What a reader is given beside its folder."""
+
     source_layout: StoredFile | None = None
     config: dict[str, Any] | None = None
     """The config.json given with --config."""
@@ -27,6 +29,8 @@ class ReadOptions:
 
 @dataclass(frozen=True, slots=True)
 class WriteOptions:
+    """What a writer is given beside its tensors."""
+
     max_shard_size: int
     apart: bool = False
     """Whether each rank will see only its own files, and those that are no rank's."""

@@ -37,7 +37,7 @@ _decode_entry = msgspec.json.Decoder(_HeaderEntry).decode
 
 @dataclass(frozen=True, slots=True)
 class Header:
-    """`tensors` are in the order of their bytes."""
+    """The header of a file. Its `tensors` are in the order of their bytes."""
 
     tensors: dict[str, Tensor]
     metadata: dict[str, str]

@@ -59,7 +59,10 @@ class JobSpec(Options, frozen=True, kw_only=True):
 
 @dataclass(frozen=True, slots=True)
 class JobTarget:
-    """`place` counts from 0 in the job's list. The path and the options may hold `{step}`."""
+    """One target of a job.
+
+    `place` counts from 0 in the job's list. The path and the options may hold `{step}`.
+    """
 
     place: int
     path: str
@@ -72,7 +75,7 @@ class JobTarget:
 
     @property
     def options_hash(self) -> str:
-        """Of the options that decide what is written. One that is not set adds nothing."""
+        """A hash of the options that decide what is written. One that is not set adds nothing."""
         given, unset = msgspec.structs.asdict(self.options), msgspec.structs.asdict(Options())
         deciding = {k: v for k, v in given.items() if DECLARED[k].decides and v != unset[k]}
         return xxhash.xxh3_64_hexdigest(ascii(sorted(deciding.items())).encode())
@@ -80,6 +83,8 @@ class JobTarget:
 
 @dataclass(frozen=True, slots=True)
 class JobFile:
+    """A job as it is run: checked, and with its paths resolved."""
+
     name: str
     source: str
     select: StepSelection
@@ -118,7 +123,10 @@ def read_job(location: PathOrUrl) -> JobFile:
 def _target(
     place: int, job: JobSpec, target: TargetSpec, written: dict[str, Any], folder: str
 ) -> JobTarget:
-    """A key that is `written` in the target takes the place of the job's, even as null."""
+    """Return a target with the job's options and its own.
+
+    A key that is `written` in the target takes the place of the job's, even as null.
+    """
     keys = Options.__struct_fields__
     options = Options(**{key: getattr(target if key in written else job, key) for key in keys})
     _refuse_meaningless(options)

@@ -30,7 +30,7 @@ def public_url(text: str) -> str:
 
 
 class Secrets:
-    """The keys in storage options and in the environment."""
+    """Hides the keys that storage options and the environment hold."""
 
     def __init__(self, options: Iterable[Options]) -> None:
         values = {value for name, value in os.environ.items() if _SECRET_VARIABLE.fullmatch(name)}

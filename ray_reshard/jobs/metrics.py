@@ -12,6 +12,8 @@ _LABELS = ("job_file", "target", "format")
 
 
 class Metrics:
+    """The counters and gauges of one job."""
+
     def __init__(self, job: str) -> None:
         self._job = job
         self._conversions = Counter(

@@ -25,7 +25,7 @@ class StepOutcome:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RunReport:
-    """The outcomes, their number by status, and the sums over the finished conversions."""
+    """The result of one pass: the outcomes, their number by status, and the sums."""
 
     job: str
     seconds: float

@@ -149,13 +149,14 @@ class Runner:
     def _stays(self, target: JobTarget, record: JobRecord) -> bool:
         """Whether the receipt alone shows that the target is to be left as it is."""
         is_per_step = STEP in self._job.targets[target.place].path
-        if is_per_step == target.options.overwrite:
+        if is_per_step and target.options.overwrite:
             return False
         receipt = finished_receipt(*locate(target.path, target.options.target_storage))
         if receipt is None:
             return False
-        if is_per_step:
-            return receipt.is_of_job(self._stamp(target), record)
+        if not target.options.overwrite:
+            is_this_step = is_per_step or (receipt.job and record.step in (None, receipt.job.step))
+            return bool(is_this_step) and receipt.is_of_job(self._stamp(target), record)
         # An export that does not state its step may be of the later one, which is now unfinished.
         return receipt.job is None and any(
             outcome.status == "unfinished" and outcome.step != record.step
@@ -216,7 +217,10 @@ class Runner:
         return replace(self._outcome(status, step, target), reason=self.secrets.hide(reason))
 
     def _note(self, outcome: StepOutcome) -> None:
-        """A watcher skips every old step in every pass, so the report alone lists those."""
+        """Keep an outcome for the report, and log it.
+
+        A watcher skips every old step in every pass, so the report alone lists those.
+        """
         self._outcomes.append(outcome)
         if outcome.status != "skipped":
             log_event(

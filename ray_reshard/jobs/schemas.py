@@ -33,7 +33,10 @@ def schemas() -> dict[str, str]:
 
 
 def _with_transforms(*kinds: type) -> Schema:
-    """The first kind is the file. `transforms` is typed loosely there, and checked later."""
+    """Return the schema of a file that may list transforms.
+
+    The first kind is the file. `transforms` is typed loosely there, and checked later.
+    """
     (transforms, root, *_), definitions = msgspec.json.schema_components([list[Transform], *kinds])
     # OpenAPI's hint to the union is no part of JSON Schema.
     del transforms["items"]["discriminator"]
@@ -44,7 +47,10 @@ def _with_transforms(*kinds: type) -> Schema:
 
 
 def _preset() -> Schema:
-    """The loader sets some keys, and takes `extends` and the flat ones before the type's check."""
+    """Return the schema of a preset.
+
+    The loader sets some keys, and takes `extends` and the flat ones before the type's check.
+    """
     schema = _with_transforms(Family, FlatKeys)
     definitions = schema["$defs"]
     family = definitions["Family"]

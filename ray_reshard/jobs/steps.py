@@ -19,7 +19,10 @@ _DEPTH = 5
 
 @dataclass(frozen=True, slots=True)
 class SavedStep:
-    """`digits` are as the source spells them, and empty for a source that is no pattern."""
+    """One checkpoint of a training run.
+
+    `digits` are as the source spells them, and empty for a source that is no pattern.
+    """
 
     digits: str = ""
     before: tuple["SavedStep", ...] = ()
@@ -58,7 +61,8 @@ def listing_of(location: str, storage: StorageOptions | None, targets: Iterable[
     if named and not re.fullmatch(DESCRIPTION, named.name):  # The other weights are other steps.
         files = {name: file for name, file in files.items() if not is_weights(name)}
     ours = tuple(f"{target}/" for target in targets)
-    files = {p: f for p, f in files.items() if is_loaded(f.name) and not f.url.startswith(ours)}
+    files = {p: f for p, f in files.items() if not f.url.startswith(ours)}
+    files = {p: f for p, f in files.items() if is_loaded(f.name) or p.endswith(".py")}
     if named:
         files[named.name] = named
     facts = (json.dumps([p, f.size, f.version, store.stamp(f)]) for p, f in files.items())

@@ -97,12 +97,15 @@ def _lines(explanation: Explanation) -> Iterator[str]:
 
 
 def printable(name: str) -> str:
-    """A name from a checkpoint may hold a terminal's control sequences."""
+    """Escape a name if need be.
+
+    A name from a checkpoint may hold a terminal's control sequences.
+    """
     return name if name.isprintable() else ascii(name)
 
 
 def rank_list(ranks: Collection[int]) -> str:
-    """0, 1, 2, 3, 8 in any order is "0-3,8"."""
+    """Return ranks as runs, such as "0-3,8"."""
     runs = []
     for _, members in groupby(enumerate(sorted(ranks)), lambda pair: pair[1] - pair[0]):
         run = [rank for _, rank in members]

@@ -121,7 +121,7 @@ class _Sorter:
 
 
 def _identity(tensor: Tensor) -> Hashable:
-    """The same for a tensor that was only renamed or cast."""
+    """Return a key that stays the same when a tensor is only renamed or cast."""
     return tensor.shape, xxhash.xxh3_128_digest(tensor.pieces.table.tobytes())
 
 

@@ -21,6 +21,8 @@ _CUT = -2
 
 @dataclass(frozen=True, slots=True)
 class Degrees:
+    """One choice of degrees."""
+
     tp: int
     pp: int
     ep: int
@@ -37,14 +39,17 @@ class WorkableDegrees(Degrees):
 
 @dataclass(frozen=True, slots=True)
 class RefusedDegrees(Degrees):
+    """A choice of degrees that does not work, and why."""
+
     reason: str
 
 
 @dataclass(frozen=True, slots=True)
 class _Slices:
-    """Each tensor's kind, and a row for each kind with a column for each rank of --tp.
+    """The sizes of the shards at one degree of --tp.
 
-    --fsdp chunks the `rows` of the kinds that are `chunked`.
+    It has each tensor's kind, and a row for each kind with a column for each rank. --fsdp chunks
+    the `rows` of the kinds that are `chunked`.
     """
 
     kind: Ints
@@ -77,7 +82,10 @@ class _Slices:
 
 
 def _local_shapes(arrangement: Arrangement, name: str) -> list[Shape]:
-    """--tp is the mesh's last axis, so the first holders are one of each of its ranks."""
+    """Return a tensor's shape on each rank of --tp.
+
+    --tp is the mesh's last axis, so the first holders are one of each of its ranks.
+    """
     selections = arrangement.selections(name)[: arrangement.mesh.axes.get("tp", 1)]
     return [selection.shape or (1,) for _, selection in selections]
 
@@ -99,9 +107,10 @@ class DegreeSearch:
         layouts: Callable[[], ModelLayouts],
         stored: Callable[[Arrangement], Arrangement],
     ) -> None:
-        """`whole` gives the arrangement at --fsdp 1, which needs no model.
+        """Take the functions that arrange the checkpoint.
 
-        `stored` turns the stand-ins of packed weights into their parts.
+        `whole` gives the arrangement at --fsdp 1, which needs no model. `stored` turns the
+        stand-ins of packed weights into their parts.
         """
         self._whole, self._layouts, self._stored = whole, layouts, stored
         self._arranged: dict[Degrees, Arrangement | LayoutError] = {}
@@ -173,7 +182,7 @@ class DegreeSearch:
 
 @dataclass(frozen=True, slots=True)
 class Normalisation:
-    """Like normalisations, by their gammas. With a `misfit` the input is not theirs."""
+    """Normalisations that are alike, by their gammas. With a `misfit` the input is not theirs."""
 
     gammas: list[str]
     gamma_shape: Shape
@@ -209,7 +218,7 @@ def normalisations(
 def _sized(
     norm: Norm, tensors: Mapping[str, Tensor], shape: Shape
 ) -> Iterator[tuple[str, SizedNorm]]:
-    """A gamma's beta is the one in the same module."""
+    """Yield each gamma of a norm with its shapes. A gamma's beta is the one in the same module."""
     betas = {name.rpartition(".")[0]: tensors[name].shape for name in matching(norm.beta, tensors)}
     for name in matching(norm.gamma, tensors):
         gamma, beta = tensors[name], betas.get(name.rpartition(".")[0])

@@ -29,7 +29,7 @@ MOST_BINS = 64
 
 
 def render(source: Checkpoint, arrangement: Arrangement, totals: Mapping[str, int]) -> str:
-    """Totals whose key has "bytes" in it are shown as sizes."""
+    """Return the HTML page of a plan. Totals whose key has "bytes" in it are shown as sizes."""
     groups = group_tensors(source, arrangement)
     changes = [change for group in groups for change in group.changes]
     last = max((int(change.source.rank.max(initial=0)) for change in changes), default=0)
@@ -112,7 +112,10 @@ def _dimensions(change: Change) -> list[int]:
 
 
 def _as_plane(values: list[int], filler: int) -> list[int]:
-    """A vector is drawn as one row, and a scalar as one element."""
+    """Return the last two of some lengths or indices.
+
+    A vector is drawn as one row, and a scalar as one element.
+    """
     return [filler, filler, *values][-2:]
 
 
@@ -146,7 +149,10 @@ def bytes_per_rank(changes: Sequence[Change], ranks: int) -> list[int]:
 
 
 def traffic(changes: Sequence[Change], source_ranks: int, target_ranks: int) -> TrafficMatrix:
-    """The copies of a part take equal shares of it. Padding comes from no rank."""
+    """Return the bytes that go from each source rank to each target rank.
+
+    The copies of a part take equal shares of it. Padding comes from no rank.
+    """
     source_step, target_step = (-(-ranks // MOST_BINS) for ranks in (source_ranks, target_ranks))
     matrix = np.zeros((-(-source_ranks // source_step), -(-target_ranks // target_step)))
     for change in changes:

@@ -28,7 +28,10 @@ _REMOTE_JOBS = 16
 
 @dataclass(frozen=True, slots=True)
 class Checksums:
-    """`file` and `tensor` index the names. The tensor of a file's own structure is None."""
+    """The table of a target's checksums.
+
+    `file` and `tensor` index the names. The tensor of a file's own structure is None.
+    """
 
     file_names: list[str]
     tensor_names: list[str | None]
@@ -179,7 +182,10 @@ def differing_rows(
 
 
 def _jobs(file: StoredFile, table: Checksums, rows: Ints, memory: int) -> Iterator[_VerifyJob]:
-    """A job reads many runs of a local file, and one of a remote file."""
+    """Divide the rows of a file into jobs.
+
+    A job reads many runs of a local file, and one of a remote file.
+    """
     start, length = table.offset[rows], table.length[rows]
     apart = np.diff((length.cumsum() - length) // (memory if file.remote else _JOB_BYTES)) != 0
     if file.remote:

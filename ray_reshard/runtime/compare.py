@@ -38,6 +38,8 @@ class Tolerance:
 
 @dataclass(frozen=True, slots=True)
 class Mismatch:
+    """How two tensors differ."""
+
     count: int
     first_index: Shape
     largest: float
@@ -217,7 +219,10 @@ def _mismatches(
 
 
 def _as_numbers(bits: Array, dtype: DType) -> Array:
-    """Long doubles hold every 64-bit integer, on the processors that have them."""
+    """Return bits as the numbers that they stand for.
+
+    Long doubles hold every 64-bit integer, on the processors that have them.
+    """
     values = bits.view(dtype.to_numpy())
     if dtype.name.startswith("complex"):
         return values.astype(np.complex128)

@@ -134,7 +134,10 @@ def _page(kind: int, header: dict[int, Any], body: bytes) -> bytes:
 
 
 def _bit_packed(data: bytes, bits: int) -> bytes:
-    """Values come in groups of eight, which take `bits` bytes."""
+    """Return values as one bit-packed run.
+
+    Values come in groups of eight, which take `bits` bytes.
+    """
     groups = -(-len(data) // bits)
     return _varint(groups << 1 | 1) + data.ljust(groups * bits, b"\0")
 
@@ -147,7 +150,7 @@ _TYPES = {int: 5, _Long: 6, str: 8, list: 9, dict: 12}
 
 
 def _thrift(value: Any) -> bytes:
-    """The compact protocol, for short lists, and for structs as dicts by ascending field."""
+    """Encode in the compact protocol: short lists, and structs as dicts by ascending field."""
     if isinstance(value, int):
         return _varint(value << 1 ^ value >> 63)
     if isinstance(value, str):

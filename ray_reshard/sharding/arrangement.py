@@ -18,7 +18,10 @@ _WORD = 4
 
 @dataclass(frozen=True, slots=True)
 class Arrangement:
-    """`mesh` numbers all the ranks. A placement may have a mesh of its own, on some of them."""
+    """A checkpoint with a placement for every tensor.
+
+    `mesh` numbers all the ranks. A placement may have a mesh of its own, on some of them.
+    """
 
     checkpoint: Checkpoint
     mesh: Mesh
@@ -67,7 +70,10 @@ class Arrangement:
         ]
 
     def alignment(self, name: str) -> int:
-        """What is computed together stays together if it can, so that a task computes it once."""
+        """Return the width by which a tensor is ordered in its file.
+
+        What is computed together stays together if it can, so that a task computes it once.
+        """
         tensor = self.checkpoint.tensors[name]
         is_alone = tensor.dtype.size == 2 and name.endswith("weight")  # It has no scales.
         if is_alone or tensor.dtype.size >= _WORD or not starts_computed(tensor):

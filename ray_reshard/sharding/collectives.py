@@ -180,7 +180,7 @@ def _gather_unused_axes(route: StepBuilder, target: Tiling) -> bool:
 
 @dataclass(frozen=True, slots=True)
 class Redistribution:
-    """Three ways to the same shards. With an `obstacle`, all three are the fallback."""
+    """Three lists of steps that give the same shards. With an `obstacle`, all are the fallback."""
 
     steps: Steps
     without_all_to_all: Steps

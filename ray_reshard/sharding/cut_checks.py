@@ -103,7 +103,10 @@ def _inner_edge(placement: Placement, shape: Shape, axis: int, unit: int) -> int
 
 
 def placed_part(name: str, shape: Shape, placement: Placement, part: PackedPart) -> Placement:
-    """`shape` and `placement` are the stand-in's."""
+    """Return the placement of one part of a packed weight.
+
+    `shape` and `placement` are the stand-in's.
+    """
     axes = tuple(None if axis is None else len(shape) + axis for axis in part.axes)
     if (placed := _placed(placement, shape, part.tensor.shape, axes, part.steps)) is None:
         raise LayoutError(

@@ -19,14 +19,17 @@ from ray_reshard.sharding.cut_checks import by_sections, require_sound_cuts
 from ray_reshard.sharding.join import join
 from ray_reshard.sharding.norms import require_uncut
 from ray_reshard.sharding.replicas import sampled_replicas
-from ray_reshard.sharding.spec import LayoutSpec, Rule
+from ray_reshard.sharding.spec import LayoutRule, LayoutSpec
 from ray_reshard.sharding.spread import Only, Spreader
 
 log = logging.getLogger(__name__)
 
 
 class RuleLayout:
-    """`origin` is what messages call the layout."""
+    """A layout in which the first rule that matches a tensor places it.
+
+    `origin` is what messages call the layout.
+    """
 
     def __init__(self, spec: LayoutSpec, origin: str, *, warn_unused: bool = True) -> None:
         self.spec, self.origin, self.mesh = spec, origin, Mesh.of(spec.mesh)
@@ -119,7 +122,10 @@ class RuleLayout:
         return rules, followers
 
     def _check_idle_rules(self, rules: Mapping[str, int], others: Iterable[str]) -> None:
-        """A mistyped rule would leave whole the tensors that it was meant to cut."""
+        """Warn of rules that decide for no tensor, and refuse one that seems mistyped.
+
+        A mistyped rule would leave whole the tensors that it was meant to cut.
+        """
         used = {*rules.values(), *map(self._first_rule, others)}
         fallen = [name for name, place in rules.items() if self.spec.rules[place].match == "*"]
         for place, rule in enumerate(self.spec.rules):
@@ -148,7 +154,7 @@ class RuleLayout:
             )
         return self._placements[key]
 
-    def _template(self, place: int, rule: Rule) -> Placement:
+    def _template(self, place: int, rule: LayoutRule) -> Placement:
         where = f"{self.origin}: rules[{place}] ({rule.match!r})"
         shard = tuple((on,) if isinstance(on, str) else tuple(on or ()) for on in rule.shard or ())
         storage = () if rule.storage is None else (rule.storage,)
@@ -194,7 +200,10 @@ def _nearly_matching(glob: str, names: Iterable[str]) -> str | None:
 
 
 def _advice_on_replicas(name: str) -> str:
-    """Ranks that number their own experts or layers from 0 look like replicas, too."""
+    """Return what to do about replicas that differ.
+
+    Ranks that number their own experts or layers from 0 look like replicas, too.
+    """
     advice = "Give it a rule that cuts it"
     if numbered := re.findall(r"\b(?<!shared_)(experts|layers|blocks|h)\.\d+\.", name):
         noun = "experts" if numbered[-1] == "experts" else "layers"
@@ -208,7 +217,7 @@ def _advice_on_replicas(name: str) -> str:
     )
 
 
-def _sections(rule: Rule, where: str) -> tuple[Section, ...]:
+def _sections(rule: LayoutRule, where: str) -> tuple[Section, ...]:
     if rule.repeat and rule.heads is None:
         raise LayoutError(f"{where}: 'repeat' needs 'heads', the number of heads to repeat.")
     if rule.sections is None and rule.heads is None:
@@ -223,8 +232,8 @@ def _sections(rule: Rule, where: str) -> tuple[Section, ...]:
 
 
 def storage_layout(degrees: Mapping[str, int]) -> RuleLayout:
-    """Chunk dimension 0 over --fsdp, which takes no knowledge of the model."""
-    rule = Rule("*", storage="fsdp" if "fsdp" in degrees else None)
+    """Return the layout of --fsdp, which chunks dimension 0 and needs no knowledge of the model."""
+    rule = LayoutRule("*", storage="fsdp" if "fsdp" in degrees else None)
     return RuleLayout(LayoutSpec(mesh_of(degrees).axes, [rule]), "--fsdp", warn_unused=False)
 
 

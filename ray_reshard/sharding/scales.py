@@ -17,7 +17,10 @@ Axes = tuple[int | None, ...]
 
 
 def quantization_settings(config: Mapping[str, Any] | None) -> dict[str, Any]:
-    """A composite model may state them in `text_config`, and MLX under a key of its own."""
+    """Return the settings of a config's quantisation.
+
+    A composite model may state them in `text_config`, and MLX under a key of its own.
+    """
     parts = [config or {}, *(part for part in (config or {}).values() if isinstance(part, dict))]
     stated = [*(part.get("quantization_config") for part in parts), parts[0].get("quantization")]
     return next((settings for settings in stated if isinstance(settings, dict)), {})

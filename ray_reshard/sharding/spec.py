@@ -14,7 +14,7 @@ class Strict(msgspec.Struct, forbid_unknown_fields=True, frozen=True, omit_defau
     """A part of a user's file, in which an unknown key is a typo."""
 
 
-class Rule(Strict, frozen=True):
+class LayoutRule(Strict, frozen=True):
     """How the tensors whose name matches are cut. Without `shard` they are replicated."""
 
     match: str
@@ -47,7 +47,7 @@ class LayoutSpec(Strict, frozen=True):
     """A mesh, and rules of which the first that matches a tensor wins."""
 
     mesh: dict[str, Count]
-    rules: list[Rule]
+    rules: list[LayoutRule]
     uneven: Uneven = "error"
     spread: list[Spread] = []
     norms: list[Norm] = []

@@ -17,6 +17,8 @@ Only = tuple[tuple[str, tuple[int, ...]], ...]
 
 
 class Spreader:
+    """Deals numbered tensors out to ranks, and gathers them again."""
+
     def __init__(self, spreads: Sequence[Spread], mesh: Mesh, origin: str) -> None:
         if unknown := [spread.over for spread in spreads if spread.over not in mesh.names]:
             raise LayoutError(

@@ -32,7 +32,10 @@ class Distribution:
 
     @staticmethod
     def of_boxes(shape: Shape, rank: Ints, start: Ints, stop: Ints) -> "Distribution":
-        """Rows may repeat. The boxes of a rank that together fill one become that one."""
+        """Return the distribution of some boxes and their ranks.
+
+        Rows may repeat. The boxes of a rank that together fill one become that one.
+        """
         rows = np.unique(np.column_stack([rank, start, stop]), axis=0)
         rank, (start, stop) = rows[:, 0], np.hsplit(rows[:, 1:], [len(shape)])
         ranks, first, holder = np.unique(rank, return_index=True, return_inverse=True)
@@ -84,9 +87,10 @@ class IrregularCutError(ValueError):
 
 @dataclass(frozen=True, slots=True)
 class Tiling:
-    """`ranks` fill `matrix` row-major. `axes` cut each dimension, the major one first.
+    """A regular cut of a tensor over a device matrix.
 
-    No axis of the matrix has length 1.
+    `ranks` fill `matrix` row-major. `axes` cut each dimension, the major one first. No axis of the
+    matrix has length 1.
     """
 
     shape: Shape
@@ -174,7 +178,10 @@ def _in_rank_order(cut: Distribution, parts: Shape, part: Ints) -> Tiling | None
 
 
 def _in_box_order(cut: Distribution, parts: Shape, part: Ints) -> Tiling:
-    """Any even cut is a tiling, once its ranks are sorted by the part that they hold."""
+    """Return the tiling of an even cut whose ranks are in no regular order.
+
+    Any even cut is a tiling, once its ranks are sorted by the part that they hold.
+    """
     ranks = cut.rank[np.lexsort((cut.rank, *part.T[::-1]))]
     matrix = tuple(n for n in (*parts, len(ranks) // math.prod(parts)) if n > 1)
     numbers = iter(range(len(matrix)))
@@ -183,7 +190,10 @@ def _in_box_order(cut: Distribution, parts: Shape, part: Ints) -> Tiling:
 
 
 def on_one_matrix(source: Tiling, target: Tiling) -> tuple[Tiling, Tiling]:
-    """2x4 and 4x2 both become 2x2x2. 2x3 and 3x2 raise NoRefinementError."""
+    """Return both tilings on the same device matrix.
+
+    2x4 and 4x2 both become 2x2x2. 2x3 and 3x2 raise NoRefinementError.
+    """
     matrix = unify_shapes(source.matrix, target.matrix)
     return _on_matrix(source, matrix), _on_matrix(target, matrix)
 

@@ -19,7 +19,7 @@ _this: ContextVar["Attempt[Any]"] = ContextVar("attempt")
 
 
 class Attempt(Generic[R]):
-    """`heard_at` is when it began, or last moved bytes."""
+    """One request in flight. `heard_at` is when it began, or last moved bytes."""
 
     def __init__(self, start: Callable[[], Future[R]]) -> None:
         self.began = self.heard_at = time.monotonic()
@@ -43,7 +43,7 @@ def on_loop(request: Coroutine[Any, Any, R]) -> Future[R]:
 
 
 def in_thread(request: Callable[[], R]) -> Future[R]:
-    """For a client that blocks. A thread that hangs does not keep the process alive."""
+    """Run the request of a blocking client in a thread, which cannot keep the process alive."""
     future: Future[R] = Future()
     future.set_running_or_notify_cancel()
 
@@ -69,10 +69,10 @@ def receive(buffer: memoryview, filled: int, chunk: bytes) -> int:
 
 
 def sending(data: memoryview) -> AsyncIterator[memoryview | bytes]:
-    """A body that aiohttp sends as it is. Only its end is copied.
+    """Return a body that aiohttp sends as it is. Only its end is copied.
 
-    A connection that was given up still sends what it holds, and could thus complete a part
-    from a buffer that has been filled anew.
+    A connection that was given up still sends what it holds, and could thus complete a part from a
+    buffer that has been filled anew.
     """
     attempt, tail = _this.get(), max(0, len(data) - 2 * _TAIL)
 

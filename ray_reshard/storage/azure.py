@@ -62,11 +62,16 @@ def _connect(options: Mapping[str, Any]) -> Any:
 
 
 class AzureClient:
+    """Makes requests of Azure Blob Storage, with the credentials that adlfs finds."""
+
     def __init__(self, options: Mapping[str, Any], retrier: Retrier) -> None:
         self._options, self._retrier = options, retrier
 
     def container(self, url: str) -> Any:
-        """Its name may be followed by the account, as in `name@account.dfs.core.windows.net`."""
+        """Return the client of a URL's container.
+
+        Its name may be followed by the account, as in `name@account.dfs.core.windows.net`.
+        """
         name, _, host = bucket_and_key(url)[0].partition("@")
         account = {"account_name": host.partition(".")[0]} if host else {}
         fs = shared_client(_connect, {**account, **self._options}, "AZURE_")
@@ -106,6 +111,8 @@ def _if_tag(tag: str) -> dict[str, Any]:
 
 
 class AzureStore(ObjectStore):
+    """The store behind `az://`."""
+
     service = SERVICE
 
     @cached_property
@@ -136,7 +143,10 @@ class AzureStore(ObjectStore):
         return self._unless_absent(url, lambda blob: blob.get_blob_properties(**ONCE))
 
     def _file(self, url: str, item: Any) -> StoredFile | None:
-        """A folder of a hierarchical namespace is a blob too. A copy is empty until it ends."""
+        """Return a blob as a file, or None if it is a folder.
+
+        A folder of a hierarchical namespace is a blob too. A copy is empty until it ends.
+        """
         if "true" in (v for k, v in (item.metadata or {}).items() if k.lower() == "hdi_isfolder"):
             return None
         size, tag = item.size if item.copy.status in (None, "success") else 0, item.etag.strip('"')
@@ -216,7 +226,10 @@ class _AzureReader:
 
 @dataclass(frozen=True, slots=True)
 class _Blocks:
-    """They are staged under another name, as removing an old file would drop those of its own."""
+    """An upload in blocks.
+
+    They are staged under another name, as removing an old file would drop those of its own.
+    """
 
     store: AzureStore
     url: str
@@ -236,7 +249,7 @@ class _Blocks:
         pass
 
     def sync(self) -> None:
-        """A block is durable once Azure has answered for it."""
+        """Do nothing, as a block is durable once Azure has answered for it."""
 
     def complete(self, receipts: Sequence[str]) -> None:
         client = self.store.client

@@ -25,6 +25,8 @@ class ClaimedError(TargetError):
 
 
 class Claim(Protocol):
+    """The right of one run to write to a target."""
+
     @property
     def lost(self) -> bool:
         """Whether it is known, with no request, that another run has taken over."""
@@ -36,6 +38,8 @@ class Claim(Protocol):
 
 
 class Holder(msgspec.Struct, frozen=True):
+    """The process that holds a claim."""
+
     host: str
     pid: int
     since: str

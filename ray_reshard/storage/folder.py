@@ -39,7 +39,7 @@ class Folder:
 
     @property
     def names(self) -> list[str]:
-        """Those of subfolders end in `/`."""
+        """The names of the files and subfolders. Those of subfolders end in `/`."""
         return [*self.files, *(f"{name}/" for name in self.folders)]
 
     def subfolder(self, name: str, named_by: str | None = None) -> "Folder":

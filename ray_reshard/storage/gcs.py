@@ -62,6 +62,11 @@ async def as_json(response: aiohttp.ClientResponse) -> Any:
 
 
 class GcsClient:
+    """Makes requests of the JSON API, with the credentials and session of gcsfs.
+
+    The methods of gcsfs itself take `[` and `#` in a name as patterns, and retry on their own.
+    """
+
     def __init__(self, options: Mapping[str, Any], retrier: Retrier) -> None:
         self._options, self._retrier = options, retrier
         self._fs = shared_client(_connect, options, "GOOGLE_", "STORAGE_EMULATOR_")
@@ -78,7 +83,10 @@ class GcsClient:
         slow: bool = False,
         **query: str | None,
     ) -> R:
-        """`url` is what messages name, and `read` takes in an answer that is no error."""
+        """Make one request, with retries.
+
+        `url` is what messages name, and `read` takes in an answer that is no error.
+        """
         fs, length = self._fs, {} if body is None else {"Content-Length": str(len(body))}
 
         async def attempt() -> R:
@@ -124,6 +132,8 @@ def _object(url: str) -> str:
 
 
 class GcsStore(ObjectStore):
+    """The store behind `gs://`."""
+
     service = SERVICE
 
     @cached_property
@@ -253,7 +263,10 @@ class _GcsReader:
 
 @dataclass(frozen=True, slots=True)
 class _Composed:
-    """The object `handle` marks the upload as open. Parts lie beside it until the run ends."""
+    """An upload whose parts are objects, of which Google composes the file.
+
+    The object `handle` marks the upload as open. Parts lie beside it until the run ends.
+    """
 
     store: GcsStore
     url: str
@@ -269,7 +282,7 @@ class _Composed:
         pass
 
     def sync(self) -> None:
-        """A part is durable once the store has answered for it."""
+        """Do nothing, as a part is durable once the store has answered for it."""
 
     def complete(self, receipts: Sequence[str]) -> None:
         # With no receipts the file is empty, or was written whole under the staged name.

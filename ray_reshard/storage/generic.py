@@ -23,6 +23,8 @@ _MAY_PASS = (ConnectionError, TimeoutError, EOFError)
 
 
 class GenericStore(Store):
+    """The store behind any other fsspec URL."""
+
     takes_parts = False
     settings: Mapping[str, Any] = {"use_listings_cache": False}
 
@@ -120,7 +122,10 @@ class GenericStore(Store):
         self._change(url, lambda fs: fs.makedirs(url.rpartition("/")[0], exist_ok=True))
 
     def _change(self, url: str, request: Callable[[Any], R]) -> R:
-        """It is never given up for its silence, since it could still take effect later."""
+        """Make a request that writes or removes.
+
+        It is never given up for its silence, since it could still take effect later.
+        """
         try:
             return self.call(url, request, slow=True)
         except FileNotFoundError:
@@ -161,7 +166,7 @@ class _Staged:
         return _Stream(self.url, stream)
 
     def sync(self) -> None:
-        """A stream is durable once it is closed."""
+        """Do nothing, as a stream is durable once it is closed."""
 
     def complete(self, receipts: Sequence[str]) -> None:
         def move(fs: Any) -> None:

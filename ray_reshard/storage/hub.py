@@ -86,6 +86,8 @@ class HubResource:
 
 @dataclass(frozen=True, slots=True)
 class DownloadLink:
+    """The address from which a file's bytes are served."""
+
     address: str = field(repr=False)
     is_elsewhere: bool
     """Then it is signed, and must not get the token."""
@@ -110,7 +112,10 @@ def link_to(remote: HubResource, failed: DownloadLink | None = None) -> Download
 
 
 def _resolve(remote: HubResource) -> DownloadLink:
-    """With HEAD and no range, since a link can be signed for the range that was asked for."""
+    """Follow a /resolve/ URL to its link.
+
+    With HEAD and no range, since a link can be signed for the range that was asked for.
+    """
     address, own = remote.address, (urlsplit(remote.address)[:2], _HUB)
     for _ in range(_MOST_REDIRECTS):
         answer = get_session().head(
@@ -126,7 +131,7 @@ def _resolve(remote: HubResource) -> DownloadLink:
 
 
 def _renewal_time(address: str) -> float:
-    """Shortly before the link says that it expires. One that is refused is renewed in any case."""
+    """Return a time shortly before the link expires. One that is refused is renewed in any case."""
     query, now = parse_qs(urlsplit(address).query), time.time()
     stated = {name: int(values[0]) for name, values in query.items() if values[0].isdecimal()}
     life = stated.get("Expires", 0) - now if "Expires" in stated else stated.get("X-Amz-Expires", 0)
@@ -167,6 +172,8 @@ def _read_from(
 
 
 class HubStore(GenericStore):
+    """The store behind `hf://`."""
+
     # Listings are of one commit, and so may be kept.
     settings: Mapping[str, Any] = {}
 
@@ -214,7 +221,7 @@ class HubStore(GenericStore):
 
 
 class _HubFile(StoredFile):
-    """It takes its link along to a worker, which then need not ask the Hub."""
+    """A file on the Hub. It takes its link along to a worker, which then need not ask the Hub."""
 
     __slots__ = ()
 

@@ -36,7 +36,10 @@ class _StoredLease:
 
 
 class Lease:
-    """Every write follows a read, as some stores let a condition pass that they should not."""
+    """The claim on a target in a bucket.
+
+    Every write follows a read, as some stores let a condition pass that they should not.
+    """
 
     def __init__(self, store: ObjectStore, target: str, url: str) -> None:
         self._store, self._target, self._url = store, target, url
@@ -48,7 +51,10 @@ class Lease:
         threading.Thread(target=self._keep, name="lease", daemon=True).start()
 
     def _wait_until_free(self) -> str | None:
-        """A holder on another host is watched until it renews the lease, or lets it run out."""
+        """Return the tag of a lease that is over, or None if there is none, or refuse.
+
+        A holder on another host is watched until it renews the lease, or lets it run out.
+        """
         watched = None
         while (found := self._read()) and (record := found.record):
             alive = record.holder.is_alive()

@@ -51,7 +51,7 @@ def _sync_folder(path: str) -> None:
 
 
 def _folders_between(paths: Iterable[str], top: str) -> list[str]:
-    """The deepest come first."""
+    """Return the folders that hold these paths below `top`, the deepest first."""
     folders = set()
     for path in paths:
         while (path := os.path.dirname(path)).startswith(f"{top}/") and path not in folders:
@@ -61,6 +61,8 @@ def _folders_between(paths: Iterable[str], top: str) -> list[str]:
 
 @dataclass(frozen=True)
 class LocalStore(Store):
+    """The store behind a path. What it makes is as private as `kept` says."""
+
     remote = False
     driver: bytes = field(default=_THIS_PROCESS, compare=False, repr=False)
     """Tells a worker that the paths are another process's."""
@@ -81,7 +83,10 @@ class LocalStore(Store):
         return replace(self, kept=privacy)
 
     def umask_in(self, folder: str) -> int:
-        """A new file may belong to another group than the source, which then gets no access."""
+        """Return the bits to take from the mode of something new in a folder.
+
+        A new file may belong to another group than the source, which then gets no access.
+        """
         if not self.kept.groups:
             return self.kept.umask
         status = os.stat(folder)
@@ -258,7 +263,7 @@ class _StagedFile:
 
 @dataclass(slots=True)
 class _Writer:
-    """It has written between `start` and `stop`."""
+    """Writes to a staged file, of which it has touched the range from `start` to `stop`."""
 
     url: str
     descriptor: int

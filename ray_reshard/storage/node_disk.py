@@ -22,7 +22,10 @@ _BLOCK = 4 * MIB
 
 
 class Node(NamedTuple):
-    """A user may call it by any of `names`, and messages call it by the first."""
+    """A node of the cluster.
+
+    A user may call it by any of `names`, and messages call it by the first.
+    """
 
     id: str
     names: tuple[str, ...]
@@ -33,11 +36,11 @@ class Node(NamedTuple):
 
 
 class LostNodeError(StorageError):
-    pass
+    """A node has left the cluster, and its disk with it."""
 
 
 class NodeLink(Protocol):
-    """It is pickled to workers."""
+    """The way to the agents of all nodes. It is pickled to workers."""
 
     @property
     def nodes(self) -> Sequence[Node]: ...
@@ -79,6 +82,8 @@ class FileOnNode(NamedTuple):
 
 
 class Disk:
+    """One node's own disk, as its agent serves it: the named folders and nothing else."""
+
     def __init__(self, roots: Sequence[str]) -> None:
         self._roots, self._store = roots, LocalStore()
         self._locks: dict[str, FileLock] = {}
@@ -91,7 +96,10 @@ class Disk:
         )
 
     def _served(self, path: str, *, follows: bool = True) -> str:
-        """What only replaces or removes a name does not follow it, if it is a link."""
+        """Return the path, or refuse it if it is outside the served folders.
+
+        What only replaces or removes a name does not follow it, if it is a link.
+        """
         if not self._is_served(path if follows else os.path.dirname(path)):
             raise StorageError(
                 f"{path} lies or leads outside the folder that was named, and nothing else is "

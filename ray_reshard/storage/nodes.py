@@ -38,6 +38,8 @@ _OF_ONE_NODE = re.compile(
 
 @dataclass(frozen=True, slots=True)
 class NodeFile(StoredFile):
+    """A file on the disks of one or more nodes."""
+
     copies: tuple[tuple[Node, FileOnNode], ...]
 
     @property
@@ -84,7 +86,7 @@ class _NodeReader:
 
 @dataclass(frozen=True, slots=True)
 class StagedOnNodes:
-    """It is its own writer, since nothing stays open."""
+    """An upload to the disks of some nodes. It is its own writer, since nothing stays open."""
 
     link: NodeLink
     homes: tuple[Node, ...]
@@ -191,7 +193,10 @@ class NodesStore(Store):
         return self._files({url: copies})[0] if copies else None
 
     def _files(self, copies: Mapping[str, _Copies]) -> list[NodeFile]:
-        """A replicated file's version is its content's, so it outlasts the loss of a node."""
+        """Return one file for each name, having compared its copies.
+
+        A replicated file's version is its content's, so it outlasts the loss of a node.
+        """
         compared = {
             url: held
             for url, held in copies.items()
@@ -281,7 +286,10 @@ class NodesStore(Store):
         return NodesClaim(self.link, self._taking_part(url), target, url, self.kept)
 
     def _taking_part(self, url: str) -> Sequence[Node]:
-        """With no plan to say so, they are the nodes that have the file's folder."""
+        """Return the nodes that are to get a file.
+
+        With no plan to say so, they are the nodes that have the file's folder.
+        """
         if self.homes:
             return self.homes.nodes
         found = zip(self.link.nodes, self._ask("listing", url.rpartition("/")[0]), strict=True)

@@ -43,7 +43,7 @@ class SmallObject:
 
 
 class ObjectStore(Store):
-    """It has buckets, and conditional writes."""
+    """A store with buckets and conditional writes."""
 
     service: ClassVar[str]
 
@@ -104,7 +104,7 @@ def _private_values(settings: Iterable[tuple[str, Any]]) -> Iterator[str]:
 
 
 def connection_failed(service: str, url: str, error: BaseException) -> TransientStorageError:
-    """Without the library's text, which may quote the endpoint or a key."""
+    """Return an error without the library's text, which may quote the endpoint or a key."""
     kind = type(error).__name__
     return TransientStorageError(f"The connection to {service} failed for {url} ({kind}).")
 
@@ -117,7 +117,10 @@ def require_whole(service: str, url: str, received: int, wanted: int) -> None:
 def shared_client(
     connect: Callable[[Mapping[str, Any]], C], options: Mapping[str, Any], *prefixes: str
 ) -> C:
-    """The client reads the environment variables that begin with one of the `prefixes`."""
+    """Return one client for each set of options in a process, as making one takes long.
+
+    The client reads the environment variables that begin with one of the `prefixes`.
+    """
     variables = sorted(item for item in os.environ.items() if item[0].startswith(prefixes))
     key = (connect, repr(sorted(options.items())), tuple(variables), os.getpid())
     with _opening:

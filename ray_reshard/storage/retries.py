@@ -66,7 +66,10 @@ class RetryBudget:
         self._noticed_at = -math.inf
 
     def __reduce__(self) -> tuple[type["RetryBudget"], tuple[float, float]]:
-        """A worker soon hands its task back, and the driver does the waiting for all."""
+        """Give a worker a shorter budget.
+
+        A worker soon hands its task back, and the driver does the waiting for all.
+        """
         return RetryBudget, (min(self.seconds, _WORKER_SECONDS), self.silence)
 
     def check(self) -> None:
@@ -113,7 +116,7 @@ def seconds_of(retry_for: Duration | None) -> float:
 
 @contextmanager
 def retrying_for(retry_for: Duration | None) -> Iterator[None]:
-    """The stores that are opened within this block make one run."""
+    """Give the stores that are opened within this block one budget of time for retries."""
     budget = RetryBudget(seconds_of(retry_for))
     token = _current.set(budget)
     try:
@@ -173,7 +176,10 @@ class Retrier:
         self._failing_since = math.inf
 
     def run(self, url: str, start: Callable[[], Future[R]], *, slow: bool = False) -> R:
-        """`start` makes one attempt. A `slow` request may be silent for as long as it takes."""
+        """Make a request, and try it again while its failure may pass.
+
+        `start` makes one attempt. A `slow` request may be silent for as long as it takes.
+        """
         from ray_reshard.storage.attempt import Attempt
 
         global _count

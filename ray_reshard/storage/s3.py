@@ -24,6 +24,8 @@ _CHUNK = 256 << 10
 
 
 class S3Store(ObjectStore):
+    """The store behind `s3://`."""
+
     service = "S3"
     copies_parts = True
 
@@ -159,6 +161,8 @@ class _S3Reader:
 
 @dataclass(frozen=True, slots=True)
 class Multipart:
+    """A multipart upload."""
+
     store: S3Store
     url: str
     handle: str
@@ -192,7 +196,7 @@ class Multipart:
         pass
 
     def sync(self) -> None:
-        """A part is durable once S3 has answered for it."""
+        """Do nothing, as a part is durable once S3 has answered for it."""
 
     def complete(self, receipts: Sequence[str]) -> None:
         tags = list(receipts) or [self.write(0, 0, memoryview(b""))]

@@ -94,6 +94,8 @@ class _Connection:
 
 
 class S3Client:
+    """Makes requests of S3, with retries and with errors that say what to do."""
+
     def __init__(self, options: Mapping[str, Any], retrier: Retrier) -> None:
         self._options, self._retrier = options, retrier
         self._connection = shared_client(_Connection, options, "AWS_")
@@ -104,7 +106,7 @@ class S3Client:
         return self.run(url, lambda: self.request(method, url, **arguments), slow=method in _SLOW)
 
     def upload(self, method: str, url: str, data: memoryview, **arguments: Any) -> Any:
-        """With a checksum once the bucket has demanded one, as it does under Object Lock."""
+        """Send bytes, with a checksum once the bucket demands one, as under Object Lock."""
         bucket, demanding = bucket_and_key(url)[0], self._connection.demanding_checksums
 
         def send(**more: str) -> Any:
@@ -218,7 +220,10 @@ def settings_to_inherit(options: Mapping[str, Any], meta: Any) -> dict[str, Any]
 
 
 def on_worker(options: Mapping[str, Any], inherited: Mapping[str, Any]) -> dict[str, Any]:
-    """Storage options come first, then the node's own variables, then the driver's settings."""
+    """Return a worker's options for S3.
+
+    Storage options come first, then the node's own variables, then the driver's settings.
+    """
     options, client = dict(options), dict(options.get("client_kwargs", {}))
 
     def node_sets(*variables: str) -> bool:

@@ -40,7 +40,9 @@ class JobRecord(msgspec.Struct, frozen=True):
     """A hash of 8 bytes for each file of the step, from its name, size and version."""
 
     def is_later_than(self, other: "JobRecord") -> bool:
-        return self.source == other.source and (self.step or 0) > (other.step or 0)
+        if self.step is None or other.step is None:
+            return False
+        return self.source == other.source and self.step > other.step
 
     def has_seen(self, other: "JobRecord") -> bool:
         """Whether the other lists no new or changed file. Trainers remove those of old steps."""
@@ -49,6 +51,8 @@ class JobRecord(msgspec.Struct, frozen=True):
 
 
 class Receipt(_Versioned, frozen=True, omit_defaults=True):
+    """The record of a finished conversion."""
+
     format: str
     plan: str
     files: dict[str, int]
@@ -81,7 +85,10 @@ class JournalEntry(msgspec.Struct, frozen=True):
 
 
 class RunRecord(_Versioned, frozen=True):
-    """`clearing` removes the `old` files, and `placing` gives the new ones their names."""
+    """The record of an unfinished conversion.
+
+    `clearing` removes the `old` files, and `placing` gives the new ones their names.
+    """
 
     id: str
     source: str
@@ -105,7 +112,10 @@ V = TypeVar("V", bound=_Versioned)
 
 @dataclass(frozen=True, slots=True)
 class TargetState:
-    """While there is a `run`, a `receipt` is that of the checkpoint which it will replace."""
+    """What the folder of the state holds.
+
+    While there is a `run`, a `receipt` is that of the checkpoint which it will replace.
+    """
 
     run: RunRecord | None
     receipt: Receipt | None

@@ -71,6 +71,8 @@ def stored_files(sources: Iterable[Source]) -> list[StoredFile]:
 
 @dataclass(frozen=True, slots=True)
 class Listing:
+    """The files and subfolders that lie directly in a folder."""
+
     files: dict[str, StoredFile]
     folders: list[str]
 
@@ -88,6 +90,8 @@ class Privacy:
 
 
 class PartWriter(Protocol):
+    """An open upload, in the hands of one task."""
+
     def write(self, part: int, offset: int, data: memoryview) -> str:
         """Write bytes of a part, counted from 0, and return the receipt that `complete` needs.
 

@@ -26,7 +26,7 @@ _DirectoryEntry = tuple[int, int, str]
 
 
 def locate(location: PathOrUrl, options: StorageOptions | None = None) -> tuple[Store, str]:
-    """`options` go to the fsspec file system."""
+    """Return the store and the URL that a user means. `options` go to the fsspec file system."""
     url = os.fspath(location)
     if not url:
         raise UsageError("A path is empty. Name a file, a folder or a URL.")
@@ -76,7 +76,10 @@ def locate(location: PathOrUrl, options: StorageOptions | None = None) -> tuple[
 
 
 def locate_target(location: PathOrUrl, options: StorageOptions | None = None) -> tuple[Store, str]:
-    """The Hub is refused unasked: it would say only that a new repository is not there."""
+    """Return the store and the URL of a target.
+
+    The Hub is refused unasked: it would say only that a new repository is not there.
+    """
     if os.fspath(location).lower().startswith("hf://"):
         raise UsageError(HUB_IS_NO_TARGET)
     return locate(location, options)
@@ -93,7 +96,10 @@ def node_path(url: str) -> str:
 
 
 def _as_the_system_resolves(path: str) -> str:
-    """`link/..` is the folder above the link's end. Other links keep the user's spelling."""
+    """Return a path as an absolute one.
+
+    `link/..` is the folder above the link's end. Other links keep the user's spelling.
+    """
     if not path or "\0" in path:
         raise UsageError(f"{path!r} is no path. Name a file, a folder or a URL.")
     resolved = "/"

@@ -57,7 +57,10 @@ FINITE, REPLICAS = "finite", "replicas"
 
 @dataclass(frozen=True, slots=True)
 class PlannedRun:
-    """`run` is the record with which it would start from nothing."""
+    """A conversion that is ready to run.
+
+    `run` is the record with which it would start from nothing.
+    """
 
     checkpoint: Checkpoint
     planner: Planner
@@ -106,7 +109,7 @@ class Resumable:
 
 @dataclass(frozen=True, slots=True)
 class OldFiles:
-    """The checkpoint that is replaced. Without its markers, the rest does not load."""
+    """The files of the checkpoint that is replaced. Without its markers, the rest does not load."""
 
     markers: Sequence[str] = ()
     others: Sequence[str] = ()
@@ -116,6 +119,8 @@ class OldFiles:
 
 
 class Transfer:
+    """Carries out one run on a claimed target."""
+
     def __init__(
         self,
         work: PlannedRun,
@@ -133,9 +138,10 @@ class Transfer:
         self._batches: list[str] = []
 
     def __call__(self, earlier: Resumable | None, old: Callable[[], OldFiles]) -> Totals:
-        """A fault in the data leaves nothing behind. Any other leaves a run to resume.
+        """Check, write and commit.
 
-        `old` is asked just before the commit, as the target may have changed over hours.
+        A fault in the data leaves nothing behind. Any other leaves a run to resume. `old` is asked
+        just before the commit, as the target may have changed over hours.
         """
         target = self._target
         with self._stages("compare"):
@@ -152,7 +158,10 @@ class Transfer:
         return self._copying.totals
 
     def _compare(self, earlier: Resumable | None) -> None:
-        """A run is recorded only after its comparisons, so the same plan need not repeat them."""
+        """Make the checks of the source.
+
+        A run is recorded only after its comparisons, so the same plan need not repeat them.
+        """
         checkpoint = self._work.checkpoint
         passed = (
             earlier.run.receipt if earlier and earlier.run.receipt.plan == self._work.plan else None

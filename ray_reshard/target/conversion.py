@@ -1,6 +1,5 @@
 """One conversion into a target, from its plan to its report."""
 
-import logging
 import time
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -8,6 +7,7 @@ from functools import partial
 from msgspec import structs
 
 from ray_reshard.core.training import NO_STATE, OptimizerState
+from ray_reshard.discovery.file_kinds import likely_step
 from ray_reshard.options import Options
 from ray_reshard.pipeline import Conversion, lay_out
 from ray_reshard.running import is_on_nodes, predicting_first, resources_for, urls_read
@@ -36,8 +36,6 @@ from ray_reshard.target.overlap import (
     refuse_overlap_on_nodes,
     without_side_files_in,
 )
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -80,10 +78,21 @@ def run_conversion(
     job_options: str = "",
     job: JobRecord | None = None,
 ) -> Report:
-    """With `distrust`, a finished target is verified before it counts as done."""
+    """Convert, resume, or find that nothing is left to do.
+
+    With `distrust`, a finished target is verified before it counts as done.
+    """
     with retries.retrying_for(options.retry_for):
         converting = _ConversionRun(src, dst, options, progress, distrust, job_options, job)
         return predicting_first(converting.attempt)
+
+
+def _with_step(job: JobRecord, url: str, root: str) -> JobRecord:
+    """Add the step that was read, if a job names a whole training run and no step of it."""
+    if job.step is not None or not url.startswith(f"{root}/"):
+        return job
+    steps = map(likely_step, url.removeprefix(f"{root}/").split("/"))
+    return structs.replace(job, step=next((step for step in steps if step is not None), None))
 
 
 class _ConversionRun:
@@ -113,10 +122,10 @@ class _ConversionRun:
             contents = TargetContents.of(self._target)
             if not (contents.is_empty or contents.state.names or self._options.overwrite):
                 raise contents.not_empty()
-            contents.refuse_earlier_step(self._job)
             if self._options.overwrite:
                 contents.refuse_training_run()
             conversion, work = self._plan_for(contents, predict)
+            contents.refuse_earlier_step(self._job)
             work = self._dealt_out(conversion, work)
             store = self._target.store.keeping(privacy_of(work.checkpoint, self._roots))
             self._target = replace(self._target, store=store)
@@ -124,7 +133,7 @@ class _ConversionRun:
         # A finished target needs no claim, and so no right to write.
         is_tidy = len(contents.state.names) == 2
         if is_tidy and self._earlier.is_done(contents, work):
-            renew_receipt(contents, work)
+            renew_receipt(contents, work, overwrite=self._options.overwrite)
             return self._report(conversion, None)
         with claiming(self._target) as claim:
             return self._report(conversion, self._run(work, conversion, claim))
@@ -141,7 +150,10 @@ class _ConversionRun:
         return replace(work, run=structs.replace(work.run, receipt=receipt))
 
     def _plan_for(self, contents: TargetContents, predict: bool) -> tuple[Conversion, PlannedRun]:
-        """An earlier run with another plan may have found the predictions wrong."""
+        """Return the plan, made from every header if the target has another one.
+
+        An earlier run with another plan may have found the predictions wrong.
+        """
         conversion, work = self._plan(predict)
         if contents.plan in (None, work.plan) or work.checkpoint.predictions is None:
             return conversion, work
@@ -155,6 +167,7 @@ class _ConversionRun:
         refuse_overlap(files_read(checkpoint), self._target.url)
         checks = [FINITE] * options.check_finite + [REPLICAS] * options.check_replicas
         name = conversion.writer.name
+        self._job = self._job and _with_step(self._job, conversion.source.url, self._roots[0])
         return conversion, PlannedRun.of(
             checkpoint, conversion.images, name, checks, self._job_options, self._job
         )
@@ -166,13 +179,13 @@ class _ConversionRun:
         if self._earlier.is_done(contents, work):
             staging.sweep(target)
             return None
-        way = Preparation(work, writer, overwrite=self._options.overwrite)
-        earlier = way.make(contents, is_same=self._earlier.is_same(contents, work))
+        preparation = Preparation(work, writer, overwrite=self._options.overwrite)
+        earlier = preparation.make(contents, is_same=self._earlier.is_same(contents, work))
         with resources_for(self._options, self._progress) as resources:
             transfer = Transfer(work, target, claim, resources, self._stages, self._roots)
-            totals = transfer(earlier, partial(way.old_files, target))
+            totals = transfer(earlier, partial(preparation.old_files, target))
             totals.retries += resources.executor.resubmitted
-        self._removed = way.replacement.removed
+        self._removed = preparation.replacement.removed
         return totals
 
     def _report(self, conversion: Conversion, done: Totals | None) -> Report:

@@ -26,7 +26,14 @@ from ray_reshard.storage.state import FOLDER, RECEIPT, JobRecord, Receipt, RunRe
 from ray_reshard.target import staging
 from ray_reshard.target.commit import OldFiles, PlannedRun, Resumable, check_only
 from ray_reshard.target.folder import Target, claiming
-from ray_reshard.target.old_files import NewCheckpoint, Replacement, announce, is_loaded
+from ray_reshard.target.old_files import (
+    NewCheckpoint,
+    Replacement,
+    announce,
+    is_loaded,
+    markers_first,
+    refuse_training_run,
+)
 from ray_reshard.target.overlap import files_read, refuse_overlap
 from ray_reshard.target.staging import read_entries
 from ray_reshard.target.verify import gives_entries, gives_files, is_intact
@@ -45,6 +52,8 @@ class LaterStepError(TargetError):
 
 @dataclass(frozen=True, slots=True)
 class TargetContents:
+    """What a target holds before a run."""
+
     target: Target
     folder: Folder
     state: TargetState
@@ -67,7 +76,7 @@ class TargetContents:
 
     @property
     def plan(self) -> str | None:
-        """That of the unfinished run, or else of the finished one."""
+        """The plan hash of the unfinished run, or else of the finished one."""
         receipt = self.state.run.receipt if self.state.run else self.state.receipt
         return receipt.plan if receipt else None
 
@@ -85,8 +94,6 @@ class TargetContents:
             )
 
     def refuse_training_run(self) -> None:
-        from ray_reshard.target.old_files import refuse_training_run
-
         run, receipt = self.state.run, self.state.receipt
         ours = [*(receipt.files if receipt else ())]
         if run and run.is_committing:
@@ -94,7 +101,7 @@ class TargetContents:
         refuse_training_run(self.folder, ours)
 
     def not_empty(self, work: PlannedRun | None = None) -> TargetError:
-        """Advise --overwrite only where it would help."""
+        """Return the error for an occupied target, with advice that would help."""
         self.refuse_training_run()
         why = ""
         if work and self.plan == work.plan and not self.state.run and self._missing(work):
@@ -118,7 +125,7 @@ class Preparation:
 
     def __init__(self, work: PlannedRun, writer: Writer, *, overwrite: bool) -> None:
         self._work, self._overwrite = work, overwrite
-        self._newcomer = NewCheckpoint(work.checkpoint, writer, work.run.receipt.files)
+        self._new = NewCheckpoint(work.checkpoint, writer, work.run.receipt.files)
         self._broken: RunRecord | None = None
         self.replacement = Replacement([], [])
 
@@ -155,15 +162,13 @@ class Preparation:
             self._look(replace(self._contents, folder=folder))
         if not self.replacement.removed:
             return OldFiles()
-        from ray_reshard.target.old_files import markers_first
-
         return OldFiles(*markers_first(self.replacement.removed))
 
     def _look(self, contents: TargetContents) -> None:
         self._contents = contents
         if contents.is_empty:
             return
-        found = self._newcomer.replaces(contents.folder, contents.state.receipt)
+        found = self._new.replaces(contents.folder, contents.state.receipt)
         # What has turned up beside a run of ours, such as a log, is no reason to stop it.
         if found.removed and not self._overwrite:
             raise contents.not_empty(self._work)
@@ -194,13 +199,13 @@ def without_spent_run(contents: TargetContents) -> TargetContents:
     return TargetContents.of(target)
 
 
-def renew_receipt(contents: TargetContents, work: PlannedRun) -> None:
+def renew_receipt(contents: TargetContents, work: PlannedRun, *, overwrite: bool) -> None:
     """Record that a job's target is up to date, so that its next pass need not find that out."""
     target, receipt, ours = contents.target, contents.state.receipt, work.run.receipt
     if receipt is None or ours.job is None or sum(ours.files.values()) < _WORTH_RENEWING:
         return
     renewed = structs.replace(receipt, job_options=ours.job_options, job=ours.job)
-    if not receipt.is_of_job(ours.job_options, ours.job) or receipt.files == ours.files:
+    if overwrite or not receipt.is_of_job(ours.job_options, ours.job):  # All files were compared.
         renewed = structs.replace(renewed, plan=ours.plan, source_stamp=ours.source_stamp)
     if renewed != receipt:
         with suppress(ReshardError), claiming(target):  # It may be busy, or read-only.
@@ -210,6 +215,8 @@ def renew_receipt(contents: TargetContents, work: PlannedRun) -> None:
 
 
 class EarlierRun:
+    """Decides whether what a target holds came from the same source and options."""
+
     def __init__(
         self, options: Options, progress: Progress, stages: Timings, *, distrust: bool
     ) -> None:
@@ -289,7 +296,10 @@ class EarlierRun:
 
 
 def _origin(receipt: Receipt) -> tuple[str, str]:
-    """Two runs that agree in this give the same bytes. Others may, and checksums tell."""
+    """Return what identifies a run's result.
+
+    Two runs that agree in this give the same bytes. Others may, and checksums tell.
+    """
     return receipt.plan, receipt.source_stamp
 
 
@@ -305,7 +315,10 @@ def _weights(work: PlannedRun) -> set[str]:
 def planned_removal(
     target: Target, conversion: Conversion, planner: Planner, options: Options
 ) -> Replacement:
-    """Without `overwrite` a refusal is a warning, and no bucket is asked but the source's."""
+    """Return what a conversion would remove from its target, for `plan`.
+
+    Without `overwrite` a refusal is a warning, and no bucket is asked but the source's.
+    """
     checkpoint = conversion.arrangement.checkpoint
     is_in_reach = checkpoint.url.split("/")[:3] == target.url.split("/")[:3]
     if target.store.remote and not (options.overwrite or is_in_reach):
@@ -314,8 +327,8 @@ def planned_removal(
         refuse_overlap(files_read(checkpoint), target.url)
         contents = TargetContents.of(target)
         if not contents.is_empty:
-            newcomer = NewCheckpoint(checkpoint, conversion.writer, planner.segments.names)
-            return newcomer.replaces(contents.folder, contents.state.receipt)
+            new = NewCheckpoint(checkpoint, conversion.writer, planner.segments.names)
+            return new.replaces(contents.folder, contents.state.receipt)
     except ReshardError as error:
         if options.overwrite:
             raise

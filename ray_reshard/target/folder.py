@@ -32,6 +32,8 @@ R = TypeVar("R")
 
 @dataclass(frozen=True, slots=True)
 class Target:
+    """The folder that a conversion writes to, in its store."""
+
     store: Store
     url: str
 
@@ -77,7 +79,7 @@ def finished_receipt(store: Store, url: str) -> Receipt | None:
 
 
 class _Unguarded:
-    """For a store that has neither locks nor conditional writes."""
+    """The claim on a store that has neither locks nor conditional writes."""
 
     lost = False
 
@@ -132,7 +134,7 @@ def taken_over(target: Target) -> ClaimedError:
 
 
 def without_comparing_nodes(target: Target) -> Target:
-    """What lies in a target need not agree from node to node."""
+    """Return a target whose files may differ from node to node."""
     if not is_on_nodes(target.url):
         return target
     from ray_reshard.storage.nodes import NodesStore
@@ -166,7 +168,10 @@ def dealt_out(
 
 
 def _in_order(link: NodeLink, order: str | Sequence[str]) -> tuple[Node, ...]:
-    """By default they are the nodes that run tasks, which a head often does not."""
+    """Return the nodes that take part, in order.
+
+    By default they are the nodes that run tasks, which a head often does not.
+    """
     given = [order] if isinstance(order, str) else order
     names = [name.strip() for text in given for name in text.split(",") if name.strip()]
     if not names:
@@ -182,7 +187,10 @@ def _in_order(link: NodeLink, order: str | Sequence[str]) -> tuple[Node, ...]:
 
 
 def _ranks(paths: Iterable[str], writer: Writer) -> dict[str, int]:
-    """Where a file has several numbers, as a stage and a share of it, the first is the slowest."""
+    """Return the rank of each file that one rank alone loads.
+
+    Where a file has several numbers, as a stage and a share of it, the first is the slowest.
+    """
     if writer.rank_files is None:
         raise UsageError(
             f"Any rank may read any file of --to {writer.name}, so they cannot be dealt out to "

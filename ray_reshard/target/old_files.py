@@ -30,6 +30,8 @@ from ray_reshard.storage.state import Receipt
 from ray_reshard.storage.store import Listing, Store, StoredFile
 from ray_reshard.target.overlap import source_among
 
+log = logging.getLogger(__name__)
+
 # Lightning's lightning_logs/version_0/checkpoints/step=9.ckpt/checkpoint/ is the deepest.
 _DEPTH = 5
 _MARKERS = re.compile("|".join([DESCRIPTION, *(writer.markers for writer in WRITERS.values())]))
@@ -39,16 +41,11 @@ _MODEL_MARKERS = "|".join([INDEX, *(w.markers for w in WRITERS.values() if not w
 _OVERRIDES = re.compile(
     r"(adapter|quantize|quantization|(hf_)?quant)_config\.json|consolidated.*\.safetensors"
 )
-
-
 _OF_A_FORMAT = re.compile(
     "|".join(
         [DESCRIPTION, r"metadata\.json", *(f"{w.markers}|{w.files}" for w in WRITERS.values())]
     )
 )
-
-log = logging.getLogger(__name__)
-
 _MOST_NAMED = 20
 
 
@@ -109,7 +106,10 @@ def replacement(
 
 
 def markers_first(paths: list[str]) -> tuple[list[str], list[str]]:
-    """Trackers lead the markers, so that none ever points at what is gone."""
+    """Return the markers among some paths, and the rest.
+
+    Trackers lead the markers, so that none ever points at what is gone.
+    """
     markers = sorted(filter(_MARKERS.fullmatch, paths))
     markers.sort(key=lambda path: not re.fullmatch(TRACKER, path))
     return markers, [path for path in paths if not _MARKERS.fullmatch(path)]
@@ -208,7 +208,10 @@ def _files_of_checkpoint(reader: FolderReader, folder: Folder) -> list[str]:
 
 
 def _matters(path: str, folder: Folder, checkpoint: Checkpoint) -> bool:
-    """Users have a metadata.json or a strategy.json too, without which it reads the same."""
+    """Whether a file with a common name belongs to the checkpoint.
+
+    Users have a metadata.json or a strategy.json too, without which it reads the same.
+    """
     if not re.fullmatch(r"(metadata|strategy)\.json", path):
         return True
     rest = folder.without([path])
@@ -244,6 +247,8 @@ class _RecordingStore:
 
 
 class Replacement(NamedTuple):
+    """The files of a target that a conversion removes, and those that it leaves."""
+
     removed: list[str]
     kept: list[str]
     """What stays though it looks like part of a model: weights, a config or a tokenizer."""
@@ -258,7 +263,6 @@ class NewCheckpoint(NamedTuple):
 
     def replaces(self, folder: Folder, receipt: Receipt | None) -> Replacement:
         """Find out now what would lose data, stop the commit, or lead it out of the target."""
-
         found = Replacement(*replacement(folder, receipt, self.paths, self.writer, self.source))
         urls = [f"{folder.url}/{path}" for path in found.removed]
         if urls and (url := source_among(urls, self.source)):

@@ -37,7 +37,7 @@ def refuse_overlap(source_urls: Iterable[str], target_url: str) -> None:
 
 
 def without_side_files_in(folder: str, conversion: Conversion) -> Conversion:
-    """What lies in a target inside the source's folder is none of the source's side files."""
+    """Leave out the side files that lie in the target, as they can if it is inside the source."""
     checkpoint, strays = conversion.arrangement.checkpoint, set()
     for name, content in checkpoint.side_files.items():
         numbers = content.pieces.source.tolist() if "/" in name else []
@@ -73,7 +73,10 @@ def privacy_of(checkpoint: Checkpoint, roots: Sequence[str]) -> Privacy:
 
 
 def refuse_overlap_on_nodes(source_urls: Iterable[str], target_url: str) -> None:
-    """On any node, a link may make the two one place. So may the driver's own disk."""
+    """Refuse a target that holds the source on some node.
+
+    On any node, a link may make the two one place. So may the driver's own disk.
+    """
     if (link := node_disk.current.get()) is None or "://" in path_of(target_url):
         return
     paths = (path_of(url) for url in source_urls)

@@ -24,7 +24,10 @@ def record(target: Target, run: RunRecord) -> None:
 
 
 def folder_of(run: RunRecord) -> str:
-    """It holds the journal's batches, and the files of a store that stages by name."""
+    """Return the path of a run's own folder.
+
+    It holds the journal's batches, and the files of a store that stages by name.
+    """
     return f"{FOLDER}/{run.id}"
 
 
@@ -45,7 +48,10 @@ def begin(target: Target, run: RunRecord) -> RunRecord:
 
 
 def uploads_of(target: Target, run: RunRecord) -> list[Upload]:
-    """Staged names are never taken from the record, as the folder may have been moved."""
+    """Return the upload of each file of a run.
+
+    Staged names are never taken from the record, as the folder may have been moved.
+    """
     staged = list(_staged(target, run))
     handles = run.uploads if target.s3 else [name for _, _, name in staged]
     return [target.store.resume(url, h) for (url, _, _), h in zip(staged, handles, strict=False)]
@@ -126,7 +132,7 @@ def read_entries(target: Target, run: RunRecord) -> tuple[list[JournalEntry], li
 
 
 def _read_batch(file: StoredFile) -> list[JournalEntry]:
-    """The tasks of a damaged batch are done again."""
+    """Return a batch's entries, or none if it is damaged, so that its tasks run again."""
     try:
         return msgspec.json.decode(file.read(0, file.size), type=list[JournalEntry])
     except (msgspec.DecodeError, UnicodeError):
@@ -165,7 +171,10 @@ class Journal:
         return list(self._waiting)
 
     def flush(self) -> None:
-        """After a failed sync nothing more is written: the next would succeed with data lost."""
+        """Write the waiting entries as a batch.
+
+        After a failed sync nothing more is written: the next would succeed with data lost.
+        """
         if self._failure or self._claim.lost:
             return
         if not self._is_recorded:

@@ -7,7 +7,7 @@ has after a chmod or a move, so a new stamp only raises the question, and checks
 import logging
 from collections.abc import Collection, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import xxhash
@@ -31,7 +31,10 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Damage:
-    """`tensor` is None for a file's own structure, or for a file that is missing or cut."""
+    """A stretch of a target that is not as it was written.
+
+    `tensor` is None for a file's own structure, or for a file that is missing or cut.
+    """
 
     file: str
     tensor: str | None
@@ -83,7 +86,10 @@ def _rows_by_file(table: Checksums, receipt: Receipt, url: str) -> dict[str, Int
 
 
 def stamp_of(sources: Sequence[Source]) -> str:
-    """It is empty for objects, whose version tells their content."""
+    """Return a hash of the inodes and change times of a source's files.
+
+    It is empty for objects, whose version tells their content.
+    """
     files = (source for source in sources if isinstance(source, StoredFile))
     stamps = [stamp for file in files if (stamp := file.store.stamp(file))]
     return xxhash.xxh3_64_hexdigest(repr(stamps).encode()) if stamps else ""
@@ -159,7 +165,8 @@ def _computed(
     """Return the plan's checksums, writing nothing, or None once one contradicts a known one."""
     log.info("Reading the source to see whether it gives what the target holds.")
     nowhere = [Nowhere()] * len(planner.segments.names)
-    tasks = Copying(planner, LocalStore(), resources).run(nowhere, skip, "", check_finite=False)
+    comparing = replace(resources, progress=lambda _, total: resources.progress("Comparing", total))
+    tasks = Copying(planner, LocalStore(), comparing).run(nowhere, skip, "", check_finite=False)
     entries = []
     with closing(tasks):
         for entry in tasks:

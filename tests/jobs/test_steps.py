@@ -208,6 +208,16 @@ def test_an_export_is_never_replaced_by_an_earlier_step(tmp_path, fault):
     assert statuses(run(job)) == [(3, "converted")]
 
 
+def test_an_export_of_a_whole_run_does_not_go_back_either(tmp_path):
+    save_steps(tmp_path, 1, 2)
+    run(job := write_job(tmp_path, source="runs", targets=[{"path": "serve", "overwrite": True}]))
+    cut_short(tmp_path / "runs/step_2/model.safetensors")
+    assert statuses(run(job)) == [(None, "skipped")]
+    assert_same_bits(load_whole(tmp_path / "serve"), weights_at(2))
+    save_steps(tmp_path, 3)
+    assert statuses(run(job)) == [(None, "converted")]
+
+
 def test_the_steps_of_another_run_are_not_earlier(tmp_path):
     targets = [{"path": "serve", "overwrite": True}]
     save_steps(tmp_path, 9)

@@ -23,6 +23,8 @@ _STORED = storage_record(Hole.TEXT, Hole.COUNT, Hole.COUNTS, Hole.TEXT, Hole.COU
 
 
 class Listed(NamedTuple):
+    """What the metadata of a checkpoint lists."""
+
     name: str
     dtype: DType
     shape: Shape
@@ -182,7 +184,7 @@ def _columns(parts: list[Any], form: Form, are_tuples: Sequence[bool]) -> list[I
 
 
 def _last_equal_rows(wanted: list[Ints], stored: list[Ints]) -> Ints:
-    """For each name and start that is wanted, return the last row that has them, or ABSENT."""
+    """Return, for each name and start that is wanted, the last row that has them, or ABSENT."""
 
     def axis(starts: Ints, number: int) -> Ints:
         return starts[:, number] if number < starts.shape[1] else np.full(len(starts), ABSENT)
@@ -199,7 +201,10 @@ def _last_equal_rows(wanted: list[Ints], stored: list[Ints]) -> Ints:
 
 
 def _paths(planner_data: Any) -> dict[str, Path]:
-    """Planners other than the default one keep what they like there."""
+    """Return the nested keys of each name, where the planner's data has them.
+
+    Planners other than the default one keep what they like there.
+    """
     if type(planner_data) is not dict:
         return {}
     return {

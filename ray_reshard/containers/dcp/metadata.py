@@ -45,6 +45,8 @@ class TensorEntry(NamedTuple):
 
 @dataclass(slots=True)
 class Metadata:
+    """The content of a .metadata file."""
+
     tensors: dict[str, TensorEntry] = field(default_factory=dict)
     others: dict[str, Item] = field(default_factory=dict)
     paths: dict[str, Path] | None = None

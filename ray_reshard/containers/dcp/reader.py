@@ -40,7 +40,10 @@ MAX_CHUNKS_CHECKED_AHEAD = 20_000
 
 @dataclass(frozen=True, slots=True)
 class Contents:
-    """Any item that starts with `head`, if there is one, holds its data in the same way."""
+    """Where an item keeps its data.
+
+    Any item that starts with `head`, if there is one, holds its data in the same way.
+    """
 
     data_offset: int
     strides: Shape
@@ -49,6 +52,8 @@ class Contents:
 
 
 class Items:
+    """Reads the headers of a checkpoint's items."""
+
     def __init__(self, store: Store, files: Mapping[str, StoredFile]) -> None:
         self._store, self._files = store, files
 

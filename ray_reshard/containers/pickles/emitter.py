@@ -17,11 +17,11 @@ _BATCH = 1000  # Entries of a dict. It keeps a reader's stack short.
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Repeated:
-    """Many items of a list, or as a key many entries of a dict, without an object for each.
+    """Stands for many items of a list, or as a key for many entries of a dict.
 
-    `make` turns a row into an item, or into a key and a value. It must use each cell once and
-    in order, and not look at it. The rows come in blocks of columns. A column holds strings,
-    integers or tuples of integers. One that is a tuple itself is encoded once for all blocks.
+    `make` turns a row into an item, or into a key and a value. It must use each cell once and in
+    order, and not look at it. The rows come in blocks of columns. A column holds strings, integers
+    or tuples of integers. One that is a tuple itself is encoded once for all blocks.
     """
 
     make: Callable[..., tuple[Any, ...]]
@@ -44,7 +44,10 @@ def segments(value: Any) -> list[bytes | Shard]:
 
 
 class _Emitter:
-    """Only strings and globals enter the memo, so equal values give equal bytes."""
+    """Writes one pickle.
+
+    Only strings and globals enter the memo, so equal values give equal bytes.
+    """
 
     def __init__(self, protocol: int) -> None:
         self.done: list[bytes | Shard] = []
@@ -111,7 +114,10 @@ class _Emitter:
             self.out += b"u"
 
     def _add_repeated(self, repeated: Repeated, between_batches: bytes) -> None:
-        """The first row puts what all share into the memo, so the rest differ in cells only."""
+        """Write all the rows of a `Repeated`.
+
+        The first row puts what all share into the memo, so the rest differ in cells only.
+        """
         template, done = b"", 0
         for block in repeated.blocks:
             first, count = int(done == 0), len(block[0])
@@ -125,7 +131,10 @@ class _Emitter:
             done += count
 
     def _cells(self, block: Sequence[Sequence[Any]]) -> list[list[Any]]:
-        """New strings enter the memo row by row, as a reader will meet them."""
+        """Return the bytes of the cells in which the rows differ.
+
+        New strings enter the memo row by row, as a reader will meet them.
+        """
         columns = list(map(self._column, block))
         new = [
             (row, place)

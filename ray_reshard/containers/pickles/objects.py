@@ -66,7 +66,10 @@ _CALL_OF_OBJECT = Global("operator", "call")
 
 
 class MalformedError(Exception):
-    """The reader adds the file and the position to the message."""
+    """A pickle breaks the rules of its format.
+
+    The reader adds the file and the position to the message.
+    """
 
 
 def make_global(module: object, name: object) -> Global:
@@ -76,7 +79,10 @@ def make_global(module: object, name: object) -> Global:
 
 
 def require_keys(keys: Sequence[Any]) -> None:
-    """Hashing a deep tuple overflows the C stack, and hashing a shared one may never end."""
+    """Refuse keys that are too large to hash.
+
+    Hashing a deep tuple overflows the C stack, and hashing a shared one may never end.
+    """
     for key in keys:
         if type(key) is str or type(key) is Instance:
             continue

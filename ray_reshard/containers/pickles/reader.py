@@ -61,7 +61,10 @@ def load_file(file: StoredFile) -> Any:
 
 
 def _text(data: bytes) -> str | Instance:
-    """A string with lone surrogates stays inert, as no JSON header could hold it."""
+    """Decode a string.
+
+    A string with lone surrogates stays inert, as no JSON header could hold it.
+    """
     try:
         return data.decode()
     except UnicodeDecodeError:
@@ -69,7 +72,10 @@ def _text(data: bytes) -> str | Instance:
 
 
 class Machine:
-    """`_buffer` is a window on the input that starts at `_base`. Positions count from there."""
+    """Interprets the opcodes of a pickle, and runs none of its code.
+
+    `_buffer` is a window on the input that starts at `_base`. Positions count from there.
+    """
 
     def __init__(
         self,
@@ -111,7 +117,10 @@ class Machine:
         )
 
     def _run(self) -> Any:
-        """One flat loop for the common opcodes, by frequency: a call each would double the time."""
+        """Interpret the opcodes in the window.
+
+        One flat loop for the common opcodes, by frequency: a call each would double the time.
+        """
         stack, marks, memo, call = self._stack, self._marks, self._memo, self._calls.call
         push, pop, remember = stack.append, stack.pop, memo.append
         recall, after_build = self._recall, self._after_build

@@ -20,13 +20,15 @@ _NEWOBJ, _REDUCE, _BUILD, _MEMOIZE, _BINGET, _LONG_BINGET, _SHORT_TEXT = b"\x81R
 
 
 class Hole(Enum):
+    """A place in a record where the values differ from one record to the next."""
+
     COUNT = "an integer that is not negative"
     COUNTS = "a tuple of those, as a row that is filled up with ABSENT"
     TEXT = "a string, as the number that it was given"
 
 
 def _integer_spellings() -> Ints:
-    """By an opcode and its next byte: the bytes before the value, in it, and its greatest value."""
+    """Tabulate, by an opcode and its next byte, an integer's offset, width and limit."""
     table = np.zeros((3, 256, 256), dtype=np.int64)
     for code, width, bits in ((0x4B, 1, 8), (0x4D, 2, 16), (0x4A, 4, 31)):
         table[:, :, code] = [[1], [width], [(1 << bits) - 1]]
@@ -69,7 +71,7 @@ class Records:
             self._match(part)
 
     def _find(self, wanted: bytes) -> Ints:
-        """The last byte of an opening is the rarest."""
+        """Return where records may begin. The last byte of an opening is the rarest."""
         found = np.flatnonzero(self._bytes[len(wanted) - 1 :] == wanted[-1])
         for place, byte in enumerate(wanted[:-1]):
             found = found[self._bytes[found + place] == byte]
@@ -124,7 +126,10 @@ class Records:
         return np.where(short | long, words >> 8 & np.where(short, 0xFF, 0xFFFFFFFF), ABSENT)
 
     def _constant(self, value: Any) -> None:
-        """Records share their classes and keys, so the first to fetch one speaks for all."""
+        """Match a value that all records have.
+
+        Records share their classes and keys, so the first to fetch one speaks for all.
+        """
         words = self._words[self.stops]
         codes = words.astype(np.uint8)
         self.matched &= (codes == _BINGET) | (codes == _LONG_BINGET)
@@ -135,7 +140,7 @@ class Records:
         self.stops += size
 
     def _count(self) -> Ints:
-        """Step over an integer where there is one. Return it, or ABSENT."""
+        """Return the integer at each position, or ABSENT, and step over it."""
         words = self._words[self.stops]
         spelling = words & 0xFFFF
         before, width = _BEFORE.take(spelling), _WIDTH.take(spelling)
@@ -174,7 +179,10 @@ class Records:
         return numbers
 
     def _number_texts(self, starts: Ints, lengths: Ints) -> Ints:
-        """numpy drops the zeros at the end of a string, so each keeps the opcode that follows."""
+        """Give a number to each distinct string.
+
+        numpy drops the zeros at the end of a string, so each keeps the opcode that follows.
+        """
         width = int(lengths.max()) + 1
         everywhere = np.ndarray(len(self._buffer) - width, f"S{width}", self._buffer, strides=(1,))
         texts = everywhere[starts]

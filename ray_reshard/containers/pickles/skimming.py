@@ -34,7 +34,11 @@ _OPENING = re.compile(rb"(?:h(.)|j(....))\)\x81", re.DOTALL)  # Fetch a class, a
 
 
 class Unframing(Machine):
-    """`_base` is right for what follows the last header that was taken out of the window."""
+    """Takes the headers of frames out of a pickle as it is read.
+
+    One comes every 64 KiB, nearly always in the middle of a record, and would end a run of them.
+    `_base` is right for what follows the last header that was taken out of the window.
+    """
 
     _next_frame = -1
 
@@ -80,7 +84,7 @@ class Texts(dict[str, int]):
 
 
 class _Memo(dict[bytes, int]):
-    """Twice as quick as functools.cache, which makes a tuple of each key that is bytes."""
+    """A cache that is twice as quick as functools.cache, which makes a tuple of each key."""
 
     def __init__(self, function: Callable[[bytes], int]) -> None:
         self._function = function
@@ -154,7 +158,10 @@ class _Skimmer(Unframing):
             vars(self).clear()  # Its cycles would keep every column until the next collection.
 
     def _run(self) -> Any:
-        """No opcode copies a value but through the memo, so a run that is in place is unused."""
+        """Interpret the opcodes, and take runs of records at once.
+
+        No opcode copies a value but through the memo, so a run that is in place is unused.
+        """
         root = super()._run()
         holders = {id(holder): holder for _, holder in self._runs}
         placed = {
@@ -243,7 +250,10 @@ class _Skimmer(Unframing):
         return self._texts[text]
 
     def _put(self, index: int) -> None:
-        """Records were matched against the memo as it was, so it may only grow."""
+        """Add a value to the memo.
+
+        Records were matched against the memo as it was, so it may only grow.
+        """
         if index != len(self._memo) + self._gaps[-1].skipped:
             raise MalformedError("its memo is out of order")
         self._memo.append(self._stack[-1])

@@ -22,7 +22,7 @@ _MAX_GROWTH, _FREE_WEIGHT = 16, 100_000
 
 @dataclass(slots=True)
 class FlatState:
-    """`values`, `paths` and `skipped` are those of a Checkpoint."""
+    """A state under flat names. `values`, `paths` and `skipped` are those of a Checkpoint."""
 
     tensors: dict[str, Instance] = field(default_factory=dict)
     values: dict[str, Any] = field(default_factory=dict)
@@ -31,9 +31,10 @@ class FlatState:
 
 
 def flatten(root: Any, url: str, is_tensor: Callable[[Instance], bool]) -> FlatState:
-    """Enter dicts, lists that hold a dict, and whatever holds a tensor.
+    """Return a state under flat, dotted names.
 
-    A root that is none of those gets the name `value`.
+    Enter dicts, lists that hold a dict, and whatever holds a tensor. A root that is none of those
+    gets the name `value`.
     """
     survey = _Survey(url, is_tensor)
     flat = FlatState()
@@ -166,7 +167,10 @@ class _Survey:
 
 
 def _children(value: Any) -> list[tuple[str | int, Any]]:
-    """Keys become strings, so that a number in a path is always a place in a list."""
+    """Return the keys and items of a container.
+
+    Keys become strings, so that a number in a path is always a place in a list.
+    """
     if type(value) is Instance:
         value = value.entries
     if type(value) is dict:
@@ -208,7 +212,7 @@ def paths_of(names: Iterable[str], known: Mapping[str, Path]) -> dict[str, Path]
 
 
 class _Branch(dict[str | int, Any]):
-    """Unlike a dict that is a plain value, it is entered."""
+    """A level of nesting in the making, as opposed to a dict that is a plain value."""
 
 
 def nested(leaves: Mapping[str, Any], paths: Mapping[str, Path]) -> Any:

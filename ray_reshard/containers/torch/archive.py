@@ -87,7 +87,7 @@ def _end(count: int, size: int, offset: int) -> bytes:
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    """`end` is where the next record, or the directory, starts."""
+    """One file in the archive. `end` is where the next record, or the directory, starts."""
 
     header: int
     name_length: int

@@ -112,7 +112,10 @@ def _require_alike(
 def _joined(
     name: str, tensors: list[Tensor], specs: list[_Spec], files: Sequence[StoredFile]
 ) -> Tensor:
-    """The mesh is pickled differently by each release of torch, but coordinates are not."""
+    """Return the global tensor of the ranks' DTensors.
+
+    The mesh is pickled differently by each release of torch, but coordinates are not.
+    """
     shape, cuts = specs[0].shape, specs[0].cuts
     sizes = [max(axis) + 1 for axis in zip(*(spec.coordinates for spec in specs), strict=True)]
     order = _cutting_order(cuts, sizes, name, files[0].url)
@@ -150,7 +153,10 @@ def _cutting_order(
 
 
 def _replicated(name: str, copies: list[Tensor], checkpoint: Checkpoint) -> Tensor:
-    """Nothing in the files says that plain tensors are copies, so that is checked."""
+    """Return a plain tensor that every rank holds.
+
+    Nothing in the files says that plain tensors are copies, so that is checked.
+    """
     tensor = copies[0]
     problem = (
         f"Tensor {name!r} in {checkpoint.url} is no DTensor, so it should be the same on every "

@@ -115,7 +115,10 @@ def unwrapped(value: Instance) -> Instance:
 
 
 class Saved:
-    """`root` is what was saved, with an inert Instance for each tensor and unknown object."""
+    """A file that torch.save wrote.
+
+    `root` is what was saved, with an inert Instance for each tensor and unknown object.
+    """
 
     def __init__(self, archive: Archive) -> None:
         self.archive, self.url = archive, archive.label

@@ -115,7 +115,10 @@ def number_in(saved: Saved, value: Any, name: str) -> Any:
 
 
 def _storages(root: Any, url: str) -> Iterator[Instance]:
-    """Shared parts count at each use, as they will when they are saved."""
+    """Yield the storages in a value.
+
+    Shared parts count at each use, as they will when they are saved.
+    """
     pending, count = [(root, 0)], 0
     while pending:
         value, depth = pending.pop()

@@ -49,7 +49,10 @@ def advice(first_file: str) -> str:
 def require_shards(
     checkpoint: Checkpoint, doubts: Sequence[Unproven], origin: str, first_file: StoredFile
 ) -> None:
-    """A few small reads nearly always settle a tensor. The rest are compared before the commit."""
+    """Refuse tensors that seem to be gathered though the strategy cuts them.
+
+    A few small reads nearly always settle a tensor. The rest are compared before the commit.
+    """
     doubts = [doubt for doubt in doubts if doubt.joined.size]
     by_look: dict[_Look, list[Unproven]] = {look: [] for look in _Look}
     for doubt, look in zip(
@@ -82,7 +85,10 @@ def require_shards(
 
 
 def _require_fit(doubt: Unproven, checkpoint: Checkpoint, origin: str) -> None:
-    """A moment has the shape of its weight, and a bias the length of one of its dimensions."""
+    """Refuse a constant tensor that is already as large as its weight calls for.
+
+    A moment has the shape of its weight, and a bias the length of one of its dimensions.
+    """
     name, shape, stored = doubt.name, doubt.joined.shape, doubt.parts[0].shape
     if weight := checkpoint.tensors.get(name.partition(".")[2]):
         is_whole = weight.shape == stored

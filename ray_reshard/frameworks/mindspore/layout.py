@@ -44,7 +44,10 @@ def unsaved_training_state(absent: list[str], held: Collection[str]) -> set[str]
 
 
 class StrategyLayout:
-    """`parameters` has each name's entries by stage. `origin` is what messages call the files."""
+    """A layout made of MindSpore's strategies.
+
+    `parameters` has each name's entries by stage. `origin` is what messages call the files.
+    """
 
     def __init__(self, stages: Stages, origin: str) -> None:
         if sorted(stages) != list(range(len(stages))):
@@ -147,7 +150,10 @@ def _cuts(parameters: dict[str, StrategyEntry]) -> dict[str, TensorMap]:
 
 
 def _decode_distinct(files: Sequence[StoredFile]) -> dict[str, Stages]:
-    """All the ranks of a stage write the same bytes, which are held and parsed once."""
+    """Return the stages of each distinct strategy.
+
+    All the ranks of a stage write the same bytes, which are held and parsed once.
+    """
     urls: dict[bytes, str] = {}
     if files:
         files[0].store.map(lambda file: urls.setdefault(file.read_all(), file.url), files)

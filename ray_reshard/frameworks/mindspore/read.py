@@ -78,7 +78,10 @@ def _source_layout(folder: Folder, named: StoredFile | None) -> StrategyLayout |
 
 
 def _read_lone_rank(folder: Folder, options: ReadOptions) -> Checkpoint:
-    """It can be shown as it is, but it is no model: the other ranks may be missing."""
+    """Read a folder that has no strategy.
+
+    It can be shown as it is, but it is no model: the other ranks may be missing.
+    """
     if list(ranks := rank_folders(folder)) != [0] or options.whole_model:
         raise IncompleteCheckpointError(
             f"{folder.url} holds {some_names(sorted(ranks.values()))}, but no strategy file says "

@@ -39,9 +39,10 @@ _MAX_AXES = 24
 
 @dataclass(frozen=True, slots=True)
 class TensorMap:
-    """`axes` has, for each dimension, the places in `devices` that cut it, the major one first.
+    """How a strategy cuts one tensor.
 
-    Of the ranks that then hold one block, the p-th keeps part `p % optimizer_parts` of its rows.
+    `axes` has, for each dimension, the places in `devices` that cut it, the major one first. Of the
+    ranks that then hold one block, the p-th keeps part `p % optimizer_parts` of its rows.
     """
 
     devices: Shape
@@ -129,6 +130,8 @@ def _with_optimizer_shard(cut: TensorMap) -> Iterator[TensorMap]:
 
 @dataclass(frozen=True, slots=True)
 class StrategyEntry:
+    """What a strategy says of one parameter."""
+
     cut: TensorMap
     shape: Shape | None = None
     """The global shape, if the file records it."""

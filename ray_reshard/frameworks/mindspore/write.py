@@ -52,7 +52,7 @@ def _require_storable(name: str, tensor: Tensor) -> None:
 
 
 def _with_even_storage(arrangement: Arrangement) -> Arrangement:
-    """As MindSpore does, give no optimizer shard to a tensor whose rows it does not divide."""
+    """Take the optimizer shard from tensors whose rows it does not divide, as MindSpore does."""
     placements, tensors = dict(arrangement.placements), arrangement.checkpoint.tensors
     uneven = []
     for name, placement in arrangement.placements.items():
@@ -106,5 +106,8 @@ def _stage_size(holders: dict[Placement, set[int]], rank_count: int) -> int:
 
 
 def _without_scalars(entries: dict[str, StrategyEntry]) -> dict[str, StrategyEntry]:
-    """MindSpore's converter copies what a strategy omits, and fails on an entry for a scalar."""
+    """Leave scalars out of a strategy.
+
+    MindSpore's converter copies what a strategy omits, and fails on an entry for a scalar.
+    """
     return {name: parameter for name, parameter in entries.items() if parameter.shape}

@@ -84,7 +84,10 @@ class _Submesh(_ManifestPart):
 
 
 class _InnerSections(_ManifestPart):
-    """Not a list, so that a release which knows no `along` refuses it."""
+    """Sections along another dimension than the first that is cut.
+
+    Not a list, so that a release which knows no `along` refuses it.
+    """
 
     along: _Index
     sections: tuple[Section, ...]
@@ -101,6 +104,8 @@ class _Placement(_ManifestPart):
 
 
 class TensorRecord(_ManifestPart):
+    """What the manifest says of one tensor."""
+
     shape: tuple[_Index, ...]
     dtype: str
     placement: _Index
@@ -110,6 +115,8 @@ class TensorRecord(_ManifestPart):
 
 
 class Manifest(_Version, kw_only=True):
+    """The content of manifest.json."""
+
     mesh: dict[str, Count]
     submeshes: list[_Submesh] = []
     placements: list[_Placement]

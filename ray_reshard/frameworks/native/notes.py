@@ -39,7 +39,10 @@ def noted_values(checkpoint: Checkpoint, writer: Writer) -> list[str]:
 
 
 def images(checkpoint: Checkpoint, writer: Writer) -> list[FileImage]:
-    """A naming alone needs no note, since its names show it."""
+    """Return the file of notes, if one is needed.
+
+    A naming alone needs no note, since its names show it.
+    """
     fusions = {
         n: t.fusion for n, t in checkpoint.tensors.items() if t.fusion and t.fusion.groups > 1
     }

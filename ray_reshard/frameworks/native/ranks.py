@@ -87,7 +87,10 @@ def join_rank_files(
 
 
 def _read_headers(folder: Folder, files: list[StoredFile]) -> list[dict[str, Tensor]]:
-    """Thousands of ranks have a few distinct headers between them, and each is parsed once."""
+    """Return the tensors of each rank's file.
+
+    Thousands of ranks have a few distinct headers between them, and each is parsed once.
+    """
     parsed: dict[tuple[int, int], dict[str, Tensor]] = {}
 
     def read_one(file: StoredFile) -> dict[str, Tensor]:

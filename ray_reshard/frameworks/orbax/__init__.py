@@ -16,7 +16,10 @@ MANIFEST = "manifest.ocdbt"
 
 
 def held_values(checkpoint: "Checkpoint") -> list[str]:
-    """Orbax has leaves for numbers of 64 bits, text, None and empty containers."""
+    """Return the names of the values that a tree can hold.
+
+    Orbax has leaves for numbers of 64 bits, text, None and empty containers.
+    """
     return [
         name
         for name, value in checkpoint.values.items()

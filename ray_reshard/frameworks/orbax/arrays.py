@@ -37,6 +37,8 @@ _CRC_BYTES = 4
 
 @dataclass(frozen=True, slots=True)
 class Value:
+    """The bytes of one key: a range of a file."""
+
     file: Source
     offset: int
     length: int
@@ -138,7 +140,10 @@ class Database:
 
 
 def _parse(location: str) -> tuple[str, int, int]:
-    """A location is `kind:base path:relative path:offset:length`."""
+    """Return the file, offset and length of a location.
+
+    A location is `kind:base path:relative path:offset:length`.
+    """
     _, base, relative, offset, length = location.split(":")
     return unquote(base + relative), int(offset), int(length)
 

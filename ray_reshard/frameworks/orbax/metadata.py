@@ -24,16 +24,22 @@ _ChunkShape = tuple[Annotated[int, msgspec.Meta(ge=1, le=1 << 48)], ...]
 
 
 class LeafKey(msgspec.Struct):
+    """One step of the path to a leaf."""
+
     key: str | int
     key_type: int
 
 
 class Kind(msgspec.Struct):
+    """What kind of value a leaf holds."""
+
     value_type: str
     skip_deserialize: bool = False
 
 
 class Leaf(msgspec.Struct):
+    """One leaf of a tree."""
+
     key_metadata: list[LeafKey]
     value_metadata: Kind
 
@@ -50,6 +56,8 @@ class Leaf(msgspec.Struct):
 
 
 class Tree(msgspec.Struct):
+    """The content of a tree's _METADATA file."""
+
     tree_metadata: dict[str, Leaf]
     use_ocdbt: bool | None = None
     use_zarr3: bool | None = False
@@ -67,7 +75,10 @@ class UnreadableError(Exception):
 
 @dataclass(frozen=True, slots=True)
 class ZarrArray:
-    """Each key holds a box of `stored` elements: one chunk, or several and then their index."""
+    """The metadata of one array.
+
+    Each key holds a box of `stored` elements: one chunk, or several and then their index.
+    """
 
     shape: Shape
     dtype: DType

@@ -117,7 +117,7 @@ def _add_tree(checkpoint: Checkpoint, folder: Folder, prefix: tuple[str, ...]) -
 
 
 def _bookkeeping(folder: Folder) -> list[StoredFile]:
-    """Files that are not read, but must go with the tree: Orbax would apply them to the next."""
+    """Return the unread files that must go with the tree, or Orbax applies them to the next."""
     files = [folder.files[name] for name in ("_sharding", COMMITTED) if name in folder.files]
     if "array_metadatas" in folder.folders:
         files += [file for _, file in folder.subfolder("array_metadatas").matching(r"process_\d+")]

@@ -120,7 +120,10 @@ def _description(name: str, shape: Shape, chunk: Shape, dtype: DType) -> FileIma
 
 
 def _tree(kinds: dict[str, str], checkpoint: Checkpoint) -> bytes:
-    """A name keeps the nesting that it had, and else has a level for each dot."""
+    """Return the file that lists the leaves.
+
+    A name keeps the nesting that it had, and else has a level for each dot.
+    """
     known = {
         name: path
         for name, path in checkpoint.paths.items()

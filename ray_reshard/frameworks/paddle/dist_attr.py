@@ -23,7 +23,10 @@ Partitions = list[tuple[Array, list[list[int]]]]
 
 @dataclass(frozen=True, slots=True)
 class DistAttr:
-    """`dims_mapping` has, for each dimension, the axis of `process_shape` that cuts it, or -1."""
+    """How one tensor is cut.
+
+    `dims_mapping` has, for each dimension, the axis of `process_shape` that cuts it, or -1.
+    """
 
     process_shape: Shape
     process_group: tuple[int, ...]

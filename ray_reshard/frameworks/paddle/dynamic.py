@@ -110,7 +110,10 @@ def _local(
     dtype: DType | None,
     metadata_file: StoredFile,
 ) -> Tensor:
-    """Paddle keeps old metadata when it saves again into a folder, so each array is checked."""
+    """Return the array that holds a block.
+
+    Paddle keeps old metadata when it saves again into a folder, so each array is checked.
+    """
     shape = block.shape if block.flat is None else (block.flat[1] - block.flat[0],)
     if local is not None and dtype is not None and _STAND_INS.get(dtype) is local.dtype:
         pieces = local.pieces.copy()
@@ -159,7 +162,10 @@ def _file_name(number: int) -> str:
 
 
 def _holders_by_box(arrangement: Arrangement, name: str) -> dict[Box, list[int]]:
-    """Replicas are stored once, as Paddle stores them. An empty tensor is one empty box."""
+    """Return the ranks that hold each box of a tensor.
+
+    Replicas are stored once, as Paddle stores them. An empty tensor is one empty box.
+    """
     selections = arrangement.selections(name)
     holders: defaultdict[Box, list[int]] = defaultdict(list)
     for rank, selection in selections:

@@ -19,9 +19,10 @@ from ray_reshard.storage.store import StoredFile
 
 
 class AttrLayout:
-    """`attrs` has each tensor's distinct dist_attrs, with a file that gives each.
+    """A layout made of dist_attrs.
 
-    A tensor has several if pipeline stages share it. `world_size` is the least number of ranks.
+    `attrs` has each tensor's distinct dist_attrs, with a file that gives each. A tensor has several
+    if pipeline stages share it. `world_size` is the least number of ranks.
     """
 
     def __init__(self, files: Sequence[StoredFile]) -> None:

@@ -31,7 +31,10 @@ class StoredBlock:
 
 @dataclass(frozen=True, slots=True)
 class TensorMetadata:
-    """Old releases record no dtype. Replicas are blocks that differ only in their file."""
+    """What the metadata says of one tensor.
+
+    Old releases record no dtype. Replicas are blocks that differ only in their file.
+    """
 
     shape: Shape
     dtype: DType | None

@@ -134,7 +134,10 @@ def is_array(value: Instance) -> bool:
 
 
 def _unwrapped(value: Instance) -> Any:
-    """Paddle wraps an array in a call where it is nested. The call is matched, and never made."""
+    """Return the array inside a wrapper.
+
+    Paddle wraps an array in a call where it is nested. The call is matched, and never made.
+    """
     match value.kind.module, value.kind.name, value.args:
         case ("builtins", "tuple", ((str(), array),)):
             return array
@@ -254,7 +257,10 @@ def checkpoint_of(state: dict[Any, Any], file: StoredFile) -> Checkpoint:
 
 
 def _join_slices(checkpoint: Checkpoint, name: str, record: object) -> None:
-    """Protocols 2 and 3 hold an array of over 1 GiB as flat slices under names of their own."""
+    """Put a sliced array together again.
+
+    Protocols 2 and 3 hold an array of over 1 GiB as flat slices under names of their own.
+    """
     where, tensors = f"Tensor {name!r} in {checkpoint.url}", checkpoint.tensors
     match record:
         case {"OriginShape": shape, "slices": list(keys)}:
