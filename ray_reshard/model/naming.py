@@ -8,6 +8,7 @@ from functools import partial
 
 from ray_reshard.core.checkpoint import Checkpoint, LeftOut
 from ray_reshard.core.errors import LayoutError, UnsupportedError, some_names
+from ray_reshard.core.parameter import follower
 from ray_reshard.core.wrappers import is_training_state, unwrapped
 from ray_reshard.model.family import family_of
 from ray_reshard.model.spec import Config, Op, Spec, moved, operands, spec_of_type
@@ -141,7 +142,11 @@ def recognise(checkpoint: Checkpoint, entry: ModelType | None = None) -> Match |
         return match
     # Nothing says which spelling this type's servers expect, so the source keeps its own.
     spec, spellings = _other_spellings(entry, classes[0], config, _sample(names), match)
-    patterns = {found.pattern: with_variables(own, found) for _, own, found in spellings.values()}
+    wrapper = min((wrapper for wrapper, _ in spellings.values()), key=len, default="")
+    patterns = {
+        found.pattern: with_variables(name.removeprefix(wrapper), found)
+        for name, (_, found) in spellings.items()
+    }
     if not (patterns := {inner: own for inner, own in patterns.items() if own}):
         return match
     return best_match(names, [lambda: replace(spec, names=spec.names | patterns)])
@@ -163,7 +168,7 @@ def with_published_names(checkpoint: Checkpoint) -> Checkpoint:
     def published(stored: str) -> str:
         if (found := _as_loaded(entry, spec, stored)) is None:
             return stored
-        wrapper, _, inner = found
+        wrapper, inner = found
         return wrapper + spec.to_files(filled(inner.pattern, inner.numbers) + (inner.rest or ""))
 
     gone = {published(name): tensor for name, tensor in checkpoint.left_out.tensors.items()}
@@ -173,26 +178,23 @@ def with_published_names(checkpoint: Checkpoint) -> Checkpoint:
 
 def _other_spellings(
     entry: ModelType, architecture: str, config: Config, sample: list[str], match: Match | None
-) -> tuple[Spec, dict[str, tuple[str, str, Lookup]]]:
+) -> tuple[Spec, dict[str, tuple[str, Lookup]]]:
     """Return the weights that transformers would load, if those are more than `match` knows."""
     spec = match.spec if match else None
     known = match.known if match else frozenset()
-    if spec and (not entry.loads or all(n in known or _is_no_weight(n) for n in sample)):
+    others = (n for n in sample if not (n in known or n.startswith("mtp.") or follower(n, known)))
+    if spec and not (entry.loads and any(others)):
         return spec, {}
     if spec is None or spec.architecture != architecture:
         spec = spec_of_type(entry, architecture, config)
     found = {name: at for name in sample if (at := _as_loaded(entry, spec, name))}
-    found = {name: at for name, at in found.items() if at[2].rest is None}
-    is_one_model = len({at[2][:2] for at in found.values()}) == len(found)
+    found = {name: at for name, at in found.items() if at[1].rest is None}
+    is_one_model = len({at[1][:2] for at in found.values()}) == len(found)
     return spec, found if is_one_model and len(found) > len(known) else {}
 
 
-def _is_no_weight(name: str) -> bool:
-    return "scale" in name.rpartition(".")[2] or name.startswith("mtp.")
-
-
-def _as_loaded(entry: ModelType, spec: Spec, name: str) -> tuple[str, str, Lookup] | None:
-    """Return a name's wrapper, the rest of it, and the tensor that transformers loads that into."""
+def _as_loaded(entry: ModelType, spec: Spec, name: str) -> tuple[str, Lookup] | None:
+    """Return a name's wrapper, and the tensor that transformers loads the rest into."""
     for own in unwrapped(name):
         for form in (spec.to_memory(own), *loaded_names(entry, own)):
             found = spec.unconverted.find(form)
@@ -200,7 +202,7 @@ def _as_loaded(entry: ModelType, spec: Spec, name: str) -> tuple[str, str, Looku
                 found.rest and "." not in found.rest and f"{found.pattern}weight" in spec.names
             )
             if found.rest is None or (is_beside and found.rest != "bias"):
-                return name.removesuffix(own) if name.endswith(own) else "", own, found
+                return name.removesuffix(own) if name.endswith(own) else "", found
     return None
 
 

@@ -39,8 +39,7 @@ def taken_apart(
 
 
 def _without_training_state(checkpoint: Checkpoint) -> Checkpoint:
-    states = checkpoint.parameters.states
-    names = dict.fromkeys(n for n in checkpoint.tensors if n in states or is_training_state(n))
+    names = dict.fromkeys(filter(is_training_state, checkpoint.tensors))
     if names:
         log.warning(
             "Left out %s of %s: only weights are averaged.", some_names(names), checkpoint.url

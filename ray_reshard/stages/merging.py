@@ -48,9 +48,7 @@ def parted(checkpoint: Checkpoint, beside: Checkpoint | None) -> tuple[Checkpoin
             f"Convert the base, with --adapter {checkpoint.url}."
         )
     settings = parse_settings(required_settings(checkpoint), checkpoint.url, with_base=True)
-    if states := checkpoint.parameters.states:
-        log.warning("Left out %s: no optimizer knows the merged weights.", some_names(states))
-    base = renamed(without(checkpoint, own | dict.fromkeys(states)), plain)
+    base = renamed(without(checkpoint, own), plain)
     if left := base.parameters.adapters:
         raise UnsupportedError(
             f"{checkpoint.url} has {some_names(left)}, which peft does not name so."
