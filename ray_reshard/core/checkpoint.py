@@ -96,6 +96,8 @@ class Checkpoint:
     """Reads the headers of the model that gave the config, if it has weights."""
     may_be_padded: bool = False
     """Whether its trainer pads the vocabulary, with rows that need not stay zero."""
+    keeps_padding: bool = False
+    """Whether the user wants those rows, so that no framework's import trims them."""
     naming: str | None = None
     """The trainer whose conventions the tensors follow, if not Hugging Face's."""
     adapter_config: dict[str, Any] | None = None

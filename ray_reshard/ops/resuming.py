@@ -242,8 +242,7 @@ def _lost_padding(run: Run, weights: Mapping[str, Tensor]) -> list[str]:
         return []
     return [
         f"The run took its softmax over {run.vocabulary:,} rows, padding included, and the target "
-        f"has {rows:,}, so the loss will shift. To keep all rows, give a --config whose "
-        f"vocab_size is {run.vocabulary}."
+        f"has {rows:,}, so the loss will shift. To keep all rows, add --keep-vocab."
     ]
 
 

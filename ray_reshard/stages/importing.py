@@ -70,7 +70,7 @@ def _bound(checkpoint: Checkpoint, request: Request) -> Weights:
     """Give tensors the names and forms of their model's files, wrappers aside, and bind them."""
     options, given = request.options, request.family
     require_numbers(checkpoint)
-    checkpoint = from_framework_names(checkpoint, given)
+    checkpoint = from_framework_names(replace(checkpoint, keeps_padding=options.keep_vocab), given)
     if request.takes_model:
         checkpoint = with_published_names(out_of_training_state(checkpoint))
     if options.part is not None or options.into is not None:

@@ -1,5 +1,6 @@
 """Megatron's default optimizer format, against its own fully_reshardable save of the same state."""
 
+import json
 import shutil
 
 import numpy as np
@@ -38,6 +39,23 @@ def copy_of(name, tmp_path, **changes):
 def test_every_parameter_gets_its_own_state(name, tmp_path):
     ray_reshard.convert(shared_path(f"fixtures/torch/{name}/src"), tmp_path, to="safetensors")
     assert_same_bits(load_whole(tmp_path), expected(name))
+
+
+@pytest.mark.parametrize("to", ["hf", "dcp"])
+def test_keep_vocab_keeps_the_rows_that_pad_the_vocabulary(to, tmp_path):
+    source, embedding = shared_path(f"fixtures/torch/{EXPERTS}/src"), "model.embed_tokens.weight"
+    padded = expected(EXPERTS)["embedding.word_embeddings.weight"]
+    ray_reshard.convert(source, tmp_path / "base", to="hf")
+    config = json.loads((tmp_path / "base/config.json").read_text()) | {"vocab_size": 100}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    for keep_vocab, rows in ((False, 100), (True, len(padded))):
+        target, names = tmp_path / str(rows), "state_dict" if to == "dcp" else None
+        options = {"config": tmp_path / "config.json", "names": names, "keep_vocab": keep_vocab}
+        ray_reshard.convert(source, target, to=to, **options)
+        tensors = ray_reshard.load(target)
+        assert {len(tensors[n]) for n in tensors if embedding in n and tensors[n].ndim} == {rows}
+        assert np.array_equal(tensors[embedding].astype(padded.dtype), padded[:rows])
+        assert json.loads((target / "config.json").read_text())["vocab_size"] == rows
 
 
 def test_the_checks_overrule_a_wrong_kind_of_layer(tmp_path):

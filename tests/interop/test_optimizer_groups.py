@@ -119,8 +119,8 @@ class Runs:
         self.converted("layers-fused", to="dcp", fuse=True)
         jobs |= fsdp("layers-fused-fsdp", "layers-fused")
         config = json.loads((self.converted("megatron-hf", to="hf") / "config.json").read_text())
-        (padded := self.folder / "padded.json").write_text(json.dumps(config | {"vocab_size": 256}))
-        jobs |= fsdp("megatron-fsdp", settings=adam(*OF_MEGATRON), config=padded)
+        (odd := self.folder / "odd.json").write_text(json.dumps(config | {"vocab_size": ODD}))
+        jobs |= fsdp("megatron-fsdp", settings=adam(*OF_MEGATRON), config=odd, keep_vocab=True)
         jobs |= zero("two-zero2", 2, unset(DECAYED, FASTER))
         jobs |= zero("two-zero3", 3, [DECAYED, FASTER])
         jobs |= zero("flattened-zero1", 1, unset(UNDECAYED, DECAYED))
@@ -183,12 +183,10 @@ def test_padding_that_no_flag_avoids_is_one_row_and_is_named(runs):
     assert TOLERANCE < runs.error_of("decayed-tp2") < 0.02
 
 
-def test_padding_that_another_framework_lacks_is_named(runs, tmp_path):
-    config = json.loads((runs.folder / "padded.json").read_text()) | {"vocab_size": ODD}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    plan = ray_reshard.plan(runs.folder / "megatron", config=tmp_path, **TO_FSDP)
+def test_padding_that_another_framework_lacks_is_named(runs):
+    plan = ray_reshard.plan(runs.folder / "megatron", config=runs.folder / "odd.json", **TO_FSDP)
     (difference,) = plan.optimizer.differences
-    assert "--config whose vocab_size is 256" in difference
+    assert "--keep-vocab" in difference
 
 
 def test_what_the_trainer_must_do_itself_is_named(runs):

@@ -63,7 +63,7 @@ def imported(checkpoint: Checkpoint, family: Family | None) -> Checkpoint:
     _require_layers(slices, model, url)
     stored = replace(
         checkpoint,
-        tensors=_by_name(_unpadded(slices, model, url)),
+        tensors=_by_name(slices if checkpoint.keeps_padding else _unpadded(slices, model, url)),
         left_out=replace(checkpoint.left_out, tensors=_by_name(gone)),
         naming=None,
         placements={},
