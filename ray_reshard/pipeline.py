@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.shard import FileImage
-from ray_reshard.core.training import OptimizerState
+from ray_reshard.core.training import NO_STATE, OptimizerState
 from ray_reshard.frameworks.framework import Request, Writer
 from ray_reshard.model.bind import Weights
 from ray_reshard.options import Options
@@ -57,6 +57,12 @@ def lay_out(
     """With `apart`, each rank will see only the files of its own node."""
     request = request_of(options, averages=len(listed(src)) > 1)
     inputs = read_inputs(src, request, predict=predict)
+    if any(source.components for source in inputs.sources):
+        return _with_components(inputs, request, write=write, apart=apart)
+    return _one_model(inputs, request, write=write, apart=apart)
+
+
+def _one_model(inputs: Inputs, request: Request, *, write: bool, apart: bool = False) -> Conversion:
     source = inputs.sources[0]
     chosen, request, state = optimizer.prepare(inputs.sources, request, selected)
     weights, request = _imported(chosen, inputs, request)
@@ -69,6 +75,26 @@ def lay_out(
     if write:
         images = file_images(request.writer, arrangement, request.options.shard_bytes, apart=apart)
     return Conversion(source, request.writer, arrangement, images, state)
+
+
+def _with_components(inputs: Inputs, request: Request, *, write: bool, apart: bool) -> Conversion:
+    from ray_reshard.stages import components
+
+    source, parts = inputs.sources[0], components.inputs_by_path(inputs)
+    requests = components.requests_for(source, request)
+    if source.tensors:
+        whole = _one_model(inputs, request, write=write, apart=apart)
+    else:
+        files = components.files_of_pipeline(source) if write else []
+        whole = Conversion(source, request.writer, Arrangement.on_one_rank(source), files, NO_STATE)
+    if source.tensors and not write:  # What a rank loads is the main model.
+        return whole
+    arrangement, images = whole.arrangement, whole.images
+    for path, own in parts.items():
+        part = _one_model(own, requests[path], write=write)
+        arrangement = components.with_component(arrangement, path, part.arrangement)
+        images = [*components.files_of_component(path, part.images), *images]
+    return replace(whole, arrangement=arrangement, images=sorted(images, key=lambda i: i.marker))
 
 
 def _imported(
@@ -84,4 +110,8 @@ def _imported(
 def open_source(src: PathOrUrl, options: Options, *, predict: bool = True) -> Checkpoint:
     """Only read, for the commands that show a source as it is stored."""
     source = read(src, options, request_of(options).family, predict=predict)
+    if source.components and not source.tensors:
+        from ray_reshard.stages.components import flattened
+
+        source = flattened(source)
     return replace(source, comparisons=[*source.comparisons, *source.training.proofs])

@@ -9,7 +9,7 @@ from ray_reshard.core import limits
 from ray_reshard.core.arrays import ints
 from ray_reshard.core.checkpoint import Checkpoint, Training
 from ray_reshard.core.errors import DamagedCheckpointError, some_names
-from ray_reshard.core.sources import ZEROS
+from ray_reshard.core.sources import ZEROS, Source
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.storage.folder import Folder
 from ray_reshard.storage.store import StoredFile
@@ -40,7 +40,10 @@ def joining(first: Checkpoint, other: Checkpoint) -> Checkpoint:
     """Add another checkpoint's sources to the first's, and return it as a user of that list."""
     shift = len(first.sources)
     first.sources.extend(other.sources)
+    return _shifted(other, first.sources, shift)
 
+
+def _shifted(other: Checkpoint, sources: list[Source], shift: int) -> Checkpoint:
     # A comparison is left out with the tensor whose very pieces it has, so those stay shared.
     renumbered = cache(lambda tensor: _renumbered(tensor, shift))
 
@@ -53,7 +56,8 @@ def joining(first: Checkpoint, other: Checkpoint) -> Checkpoint:
     ]
     return replace(
         other,
-        sources=first.sources,
+        sources=sources,
+        components={at: _shifted(part, sources, shift) for at, part in other.components.items()},
         tensors=moved(other.tensors),
         opaque=moved(other.opaque),
         side_files=moved(other.side_files),

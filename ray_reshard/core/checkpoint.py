@@ -90,6 +90,11 @@ class Checkpoint:
     """The keys that lead to a flat name in the nested state, where it was nested."""
     side_files: dict[str, Tensor] = field(default_factory=dict)
     """The bytes of the config, the tokenizer and the like, by file name."""
+    components: "dict[str, Checkpoint]" = field(default_factory=dict)
+    """The models that it declares in subfolders, by path: a pipeline's parts, or sub-modules.
+
+    They share its list of sources.
+    """
     config: dict[str, Any] | None = None
     """A Hugging Face config.json, as found, given or derived from a trainer's arguments."""
     base: Callable[[], "Checkpoint | None"] | None = None

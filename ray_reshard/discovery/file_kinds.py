@@ -4,7 +4,7 @@ import re
 
 INDEX = r".*\.index\.json"
 TRACKER = r"latest(_checkpointed_iteration\.txt|_train_state\.pt|_universal)?|last_checkpoint"
-DESCRIPTION = rf"{INDEX}|manifest\.json|.*\.metadata|.*\.pdattr|{TRACKER}"
+DESCRIPTION = rf"{INDEX}|model_index\.json|manifest\.json|.*\.metadata|.*\.pdattr|{TRACKER}"
 """It says how other files belong together, so naming it means its folder."""
 
 WEIGHTS = (

@@ -13,7 +13,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import cached_property
-from typing import Any
+from itertools import chain
+from typing import Any, TypeVar
 
 from ray_reshard.containers.options import ReadOptions
 from ray_reshard.core import limits
@@ -40,6 +41,13 @@ from ray_reshard.storage.store import StoredFile
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
+PIPELINE = "model_index.json"
+"""It lists the parts of a diffusers pipeline."""
+# sentence-transformers lists its modules in the first, and a router its own in one of the others.
+_MODULES, _ROUTERS = "modules.json", ("router_config.json", CONFIG)
+
 LOADED_FILES = (
     rf"{TOKENIZER_FILES}|config(\.[\d.]+)?\.json|params\.json|modules\.json|model_index\.json"
     r"|(generation|(video_)?preprocessor|(image_)?processor|audio_tokenizer|adapter|scheduler"
@@ -60,6 +68,7 @@ _TRAINER_FILES = re.compile(
 )
 # A processor keeps its further tokenizers in such folders.
 _LOADED_FOLDERS = re.compile(rf"{MORE_TEMPLATES}|\w+_(tokenizer|processor)|custom_generate")
+_IS_ROUTER = re.compile(r"(?i)router|asym|\.models$")
 _UNNAMED = re.compile(
     rf"{TRACKER}|{INDEX}|ray-reshard\.json|\.metadata|\.git|\.cache|{FOLDER}|__pycache__"
 )
@@ -122,6 +131,14 @@ def naming_the_rest(
     return replace(checkpoint, skipped=skipped | checkpoint.skipped)
 
 
+def declared_folders(folder: Folder) -> dict[str, Folder | None]:
+    """Return the subfolders that a model's files say it loads, with None for one that is absent."""
+    if folder.files.keys().isdisjoint((_MODULES, PIPELINE)):
+        return {}
+    tree = _Tree(folder)
+    return {path: tree.folder(path) for path in tree.declared if path}
+
+
 def weight_files(checkpoint: Checkpoint) -> list[str]:
     """Return the URLs of the sources that are no side files."""
     beside = {int(n) for content in checkpoint.side_files.values() for n in content.pieces.source}
@@ -162,15 +179,33 @@ class _Tree:
     def loaded(self) -> list[str]:
         """Return the files at the top, and those of the subfolders that a loader looks into."""
         paths = ["", *filter(_LOADED_FOLDERS.fullmatch, self._folders[""].folders)]
-        paths += (str(module.get("path")) for module in self.modules)
+        paths += self.declared
         return [path for folder in dict.fromkeys(paths) for path in self.files_in(folder)]
 
     @cached_property
-    def modules(self) -> list[dict[str, Any]]:
-        """The sub-modules that a sentence-transformers model declares."""
-        if (file := self.file("modules.json")) is None or _fault_of(file):
-            return []
-        return parse_json(file.read_all(), list[dict[str, Any]], file.url)
+    def declared(self) -> dict[str, list[str]]:
+        """The subfolders that the model says it loads, each with the modules of its classes."""
+        found: dict[str, list[str]] = {}
+        for module in self._json(_MODULES, list[dict[str, Any]]):
+            found[str(module.get("path"))] = [str(module.get("type")).rpartition(".")[0]]
+        for path in [path for path, (module,) in found.items() if _IS_ROUTER.search(module)]:
+            for name in _ROUTERS:
+                kinds = self._json(f"{path}/{name}".removeprefix("/"), dict[str, Any]).get("types")
+                for inner, kind in kinds.items() if isinstance(kinds, dict) else ():
+                    found[f"{path}/{inner}".removeprefix("/")] = [str(kind).rpartition(".")[0]]
+        for name, entry in self._json(PIPELINE, dict[str, Any]).items():
+            match entry:
+                case [str(library), str()] if name == "_class_name":
+                    found[""] = [library]
+                case [str(library), str()]:
+                    found[name] = [f"{name}.{library}"]
+        return {path: modules for path, modules in found.items() if not path or _is_storable(path)}
+
+    def _json(self, path: str, kind: type[T]) -> T:
+        file = self.file(path)
+        return (
+            parse_json(file.read_all(), kind, file.url) if file and not _fault_of(file) else kind()
+        )
 
     def walk(
         self, is_asked: Callable[[str], bool] | None = None
@@ -321,8 +356,8 @@ def _declared_code(
     configs = [name for name in checkpoint.side_files if name.endswith("config.json")]
     configs = [name for name in configs if _DECLARES_CODE.search(checkpoint.side_file(name))]
     documents = [given_config, *(checkpoint.json_file(name) for name in configs)]
-    classes = [*_class_names(documents), *(str(module.get("type")) for module in tree.modules)]
-    modules = (name.rpartition("--")[2].rpartition(".")[0] for name in classes)
+    modules = [name.rpartition("--")[2].rpartition(".")[0] for name in _class_names(documents)]
+    modules += chain.from_iterable(tree.declared.values())
     pending = [path for module in modules for path in _files_of_module([], module)]
     pending += ["custom_generate/generate.py", "custom_generate/requirements.txt"]
     found, seen = [], set()

@@ -33,7 +33,7 @@ from ray_reshard.model.naming import Match, declared_class, type_of
 from ray_reshard.model.placing import Places, spec_of_family
 from ray_reshard.model.structure import one_expert_each
 from ray_reshard.model.templates import RULED_OUT, Loop, Template, filled
-from ray_reshard.ops.config import is_described_as_quantised
+from ray_reshard.ops.config import is_described_as_quantised, is_of_diffusers
 from ray_reshard.ops.vocabulary import without_padding
 
 log = logging.getLogger(__name__)
@@ -234,6 +234,8 @@ def why_undescribed(checkpoint: Checkpoint) -> str:
     kind, entry = (checkpoint.config or {}).get("model_type"), type_of(checkpoint)
     if checkpoint.config is None:
         return f"{checkpoint.url} has no config.json, which transformers needs"
+    if is_of_diffusers(checkpoint.config):
+        return "the classes of diffusers are in no table"
     if kind is None:
         return "no config names the model's type"
     if entry is None:

@@ -81,7 +81,8 @@ def with_dtype_in_config(checkpoint: Checkpoint, dtype: DType) -> Checkpoint:
     if checkpoint.config is None:
         return checkpoint
     config = _restated(checkpoint.config, dtype.name)
-    if not config.keys() & _CONFIG_KEYS:
+    # The classes of other libraries take every key of their config for an argument.
+    if not config.keys() & _CONFIG_KEYS and config.keys() & {"model_type", "architectures"}:
         config["dtype"] = dtype.name
     return with_config(checkpoint, config)
 

@@ -101,3 +101,7 @@ def unquantised(config: dict[str, Any]) -> dict[str, Any]:
         for key, value in config.items()
         if key not in _QUANTISATION or value is None
     }
+
+
+def is_of_diffusers(config: dict[str, Any] | None) -> bool:
+    return "_class_name" in (config or {}) and "model_type" not in (config or {})

@@ -10,6 +10,7 @@ from ray_reshard.frameworks.registry import PUBLISHED_FORMAT, PUBLISHING_WRITER
 from ray_reshard.model.naming import recognise
 from ray_reshard.options import Options
 from ray_reshard.stages.checking import checked
+from ray_reshard.stages.components import flattened
 from ray_reshard.stages.importing import imported
 from ray_reshard.stages.reading import request_of
 
@@ -18,6 +19,8 @@ log = logging.getLogger(__name__)
 
 def comparable(first: Checkpoint, second: Checkpoint) -> tuple[Checkpoint, Checkpoint]:
     """Where only one of the two is a published model, map the other as --to hf does."""
+    if first.components and second.components:
+        first, second = flattened(first), flattened(second)
     if first.tensors.keys() == second.tensors.keys():
         return first, second
     match _is_published(first), _is_published(second):

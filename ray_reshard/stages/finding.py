@@ -34,7 +34,12 @@ from ray_reshard.discovery.file_kinds import (
     maybe_a_rank,
     series_of,
 )
-from ray_reshard.discovery.side_files import naming_the_rest, with_side_files
+from ray_reshard.discovery.side_files import (
+    PIPELINE,
+    declared_folders,
+    naming_the_rest,
+    with_side_files,
+)
 from ray_reshard.frameworks.framework import (
     FileReader,
     FolderReader,
@@ -42,6 +47,7 @@ from ray_reshard.frameworks.framework import (
 from ray_reshard.frameworks.native import notes
 from ray_reshard.frameworks.registry import (
     LAYOUT_READERS,
+    PUBLISHED_FORMAT,
     Found,
     checkpoints_in,
     choose,
@@ -109,6 +115,10 @@ def _read_folder(
 ) -> Read:
     _refuse_unfinished(folder)
     found, layout = checkpoints_in(folder), None
+    components = _read_components(folder)
+    if components and (PIPELINE in folder.files or not found):  # All its weights are its parts'.
+        whole = _with_files_beside(Checkpoint(PUBLISHED_FORMAT, folder.url), folder, options, [])
+        return _with_components(whole, components), None
     takes_layout = [each for each in found if each.reader.takes_source_layout and each.is_proven]
     if options.source_layout and not takes_layout:
         layout = read_rule_layout(options.source_layout)
@@ -125,12 +135,51 @@ def _read_folder(
     if found and found[0].is_proven and name in folder.folders:  # Its reader went in there.
         step = folder.subfolder(name)
         checkpoint = _with_files_beside(checkpoint, step, options, checkpoints_in(step))
-    return _with_files_beside(checkpoint, folder, options, found), layout
+    checkpoint = _with_files_beside(checkpoint, folder, options, found)
+    return _with_components(checkpoint, components), layout
+
+
+def _read_components(folder: Folder) -> dict[str, Checkpoint]:
+    """Read the models in the subfolders that a pipeline or a list of modules declares."""
+    components = {}
+    for path, inner in declared_folders(folder).items():
+        if inner and checkpoints_in(inner):
+            components[path], _ = _read_folder(inner, ReadOptions(predict=False))
+            prove_complete(components[path])
+        elif PIPELINE in folder.files and (inner is None or CONFIG in inner.files):
+            raise IncompleteCheckpointError(
+                f"{folder.url}/{PIPELINE} lists the part {path!r}, whose "
+                f"{'weights are' if inner else 'folder is'} missing. Fetch it, or make its entry "
+                "[null, null]."
+            )
+    return components
+
+
+def _with_components(checkpoint: Checkpoint, components: dict[str, Checkpoint]) -> Checkpoint:
+    """Each brings its own side files, and names what else its folder holds."""
+    if not components:
+        return checkpoint
+    inside = tuple(f"{path}/" for path in components)
+    parts = {path: joining(checkpoint, part) for path, part in components.items()}
+    held = {f"{path}/{name}" for path, part in parts.items() for name in part.side_files}
+    return replace(
+        checkpoint,
+        components=parts,
+        side_files={n: file for n, file in checkpoint.side_files.items() if n not in held},
+        skipped={n: why for n, why in checkpoint.skipped.items() if not n.startswith(inside)},
+    )
 
 
 def with_files_of_base(checkpoint: Checkpoint, base: Folder, options: ReadOptions) -> Checkpoint:
     """Add the side files that the checkpoint lacks from the folder that --config names."""
     found, options = checkpoints_in(base), replace(options, optimizer=False)
+    if not checkpoint.components and (parts := _read_components(base)):
+        raise UnsupportedError(
+            f"The model in {base.url} also has weights in {some_names(parts)}, which "
+            f"{checkpoint.url} lacks, and no weights are taken from --config. If they were not "
+            "trained, copy those folders and the file that lists them beside the source's weights. "
+            f"For the main model alone, give --config {base.url}/{CONFIG}."
+        )
     more = _with_files_beside(
         replace(checkpoint, skipped={}), base.without([PARAMS]), options, found
     )

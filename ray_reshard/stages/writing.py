@@ -48,11 +48,11 @@ def file_images(
             log.warning("Left out %r: that name has a meaning for --to %s.", name, writer.name)
         else:
             images.append(FileImage(name, [Shard.whole(name, content)]))
-    _name_what_is_left_out(checkpoint, writer)
+    name_what_is_left_out(checkpoint, writer)
     return sorted(images, key=lambda image: image.marker)
 
 
-def _name_what_is_left_out(checkpoint: Checkpoint, writer: Writer) -> None:
+def name_what_is_left_out(checkpoint: Checkpoint, writer: Writer) -> None:
     items = {"values": checkpoint.values.keys(), "opaque": checkpoint.opaque.keys()}
     held = {name for kind in writer.holds for name in items[kind]}
     held.update(writer.some_values(checkpoint) if writer.some_values else ())

@@ -9,6 +9,7 @@ from tests.support.shared import shared_path
 from tests.support.tensors import assert_same_bits, load_file, load_whole
 
 CASES = [
+    *("diffusers-name", "sentence-modules"),
     *(
         "adapter-template",
         "added-tokens",

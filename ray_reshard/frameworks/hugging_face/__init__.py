@@ -7,8 +7,9 @@ WHOLE_MODEL = "hugging_face.reading:read_folder"
 
 _PART = r"-\d+-of-\d+"
 _WRITE = "hugging_face.files:write"
-_FILES = rf"model{_PART}\.safetensors"
+_FILES = rf"(diffusion_pytorch_)?model{_PART}\.safetensors"
 _MARKERS = r"model\.safetensors(\.index\.json)?"
+_WRITTEN_MARKERS = rf"(diffusion_pytorch_)?{_MARKERS}"
 
 FRAMEWORK = Framework(
     "hugging_face",
@@ -22,12 +23,12 @@ FRAMEWORK = Framework(
         ),
         FolderReader((WHOLE_FILES,), WHOLE_MODEL, last_resort=True),
         FileReader((".safetensors",), "hugging_face.files:read_file"),
-        Writer("safetensors", _WRITE, files=_FILES, markers=_MARKERS, sharded=False),
+        Writer("safetensors", _WRITE, files=_FILES, markers=_WRITTEN_MARKERS, sharded=False),
         Writer(
             "hf",
             _WRITE,
             files=_FILES,
-            markers=_MARKERS,
+            markers=_WRITTEN_MARKERS,
             sharded=False,
             takes_model=True,
             takes_quantised=True,

@@ -9,14 +9,12 @@ from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.errors import UnsupportedError, UsageError
 from ray_reshard.core.shard import FileImage
 from ray_reshard.frameworks.framework import Request
+from ray_reshard.ops.config import is_of_diffusers
 from ray_reshard.sharding.arrangement import Arrangement
 from ray_reshard.storage.store import StoredFile
 
 if TYPE_CHECKING:
     from ray_reshard.model.bind import Weights
-
-_SINGLE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
 
 
 def read_file(file: StoredFile) -> Checkpoint:
@@ -33,16 +31,21 @@ def read_file(file: StoredFile) -> Checkpoint:
 
 
 def write(arrangement: Arrangement, options: WriteOptions) -> list[FileImage]:
+    """A diffusers model gets the file that its library would save, in name and in order."""
+    of_diffusers = is_of_diffusers(arrangement.checkpoint.config)
+    stem = "diffusion_pytorch_model" if of_diffusers else "model"
     groups = shard_groups(arrangement.checkpoint, options.max_shard_size)
     for group in groups:
-        group.sort(key=lambda shard: -arrangement.alignment(shard.name))
+        group.sort(
+            key=lambda shard: (-arrangement.alignment(shard.name), shard.name * of_diffusers)
+        )
     if len(groups) == 1:
-        return [file_image(_SINGLE, groups[0], marker=True)]
+        return [file_image(f"{stem}.safetensors", groups[0], marker=True)]
     files = {
-        f"model-{number:05}-of-{len(groups):05}.safetensors": group
+        f"{stem}-{number:05}-of-{len(groups):05}.safetensors": group
         for number, group in enumerate(groups, 1)
     }
-    index = FileImage(_INDEX, [index_text(files)], marker=True)
+    index = FileImage(f"{stem}.safetensors.index.json", [index_text(files)], marker=True)
     return [*map(file_image, files, files.values()), index]
 
 

@@ -24,7 +24,10 @@ from ray_reshard.storage.store import StoredFile
 log = logging.getLogger(__name__)
 
 _INDEX = ".index.json"
-_STANDARD = ("model.safetensors", "pytorch_model.bin")
+_STANDARD = (
+    *("model.safetensors", "pytorch_model.bin"),
+    *("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin"),
+)
 _LAST = re.compile(r"last(?:-v(\d+))?\.ckpt")
 # What torchtune and Lightning mean by their folder. Failing those, safetensors come first.
 _PREFERRED = (r"hf_model_\d+_\d+\.pt", _LAST.pattern, r".*\.safetensors", r".*")
