@@ -89,6 +89,9 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     rename: Annotated[
         str | list[str], _option("Tensors", "Rename before the model is matched.", "OLD=NEW")
     ] = []
+    ema: Annotated[
+        bool, _option("Tensors", "Take the run's moving average in place of its weights.")
+    ] = False
     keep_vocab: Annotated[
         bool, _option("Tensors", "Keep the rows that training added to the vocabulary.")
     ] = False

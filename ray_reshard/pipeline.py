@@ -12,10 +12,10 @@ from ray_reshard.frameworks.framework import Request, Writer
 from ray_reshard.model.bind import Weights
 from ray_reshard.options import Options
 from ray_reshard.sharding.arrangement import Arrangement
-from ray_reshard.stages import optimizer
+from ray_reshard.stages import moving_average, optimizer
 from ray_reshard.stages.checking import checked
 from ray_reshard.stages.combining import combined, taken_apart
-from ray_reshard.stages.editing import edited, selected
+from ray_reshard.stages.editing import edited
 from ray_reshard.stages.exporting import exported, sharded
 from ray_reshard.stages.importing import imported
 from ray_reshard.stages.inputs import Inputs, Sources, listed, read_inputs
@@ -64,7 +64,8 @@ def lay_out(
 
 def _one_model(inputs: Inputs, request: Request, *, write: bool, apart: bool = False) -> Conversion:
     source = inputs.sources[0]
-    chosen, request, state = optimizer.prepare(inputs.sources, request, selected)
+    sources = [moving_average.before_selection(each, request) for each in inputs.sources]
+    chosen, request, state = optimizer.prepare(sources, request, moving_average.selected)
     weights, request = _imported(chosen, inputs, request)
     weights = edited(weights, request, inputs.template)
     weights = exported(checked(weights, request), request)

@@ -40,6 +40,7 @@ def load(
     into: PathOrUrl | None = None,
     names: str | None = None,
     rename: Sequence[str] = (),
+    ema: bool = False,
     keep_vocab: bool = False,
     quantize: PathOrUrl | None = None,
     adapter: PathOrUrl | None = None,

@@ -86,6 +86,7 @@ def plan(
     into: PathOrUrl | None = None,
     names: str | None = None,
     rename: Sequence[str] = (),
+    ema: bool = False,
     keep_vocab: bool = False,
     quantize: PathOrUrl | None = None,
     adapter: PathOrUrl | None = None,

@@ -106,7 +106,16 @@ class Parameters:
 
     @cached_property
     def states(self) -> dict[str, State]:
+        """What follows a weight element by element: an optimizer's state, and moving averages."""
         return optimizer_states(self.tensors)
+
+    @cached_property
+    def of_optimizer(self) -> dict[str, State]:
+        return {name: state for name, state in self.states.items() if not state.is_average}
+
+    @cached_property
+    def averages(self) -> dict[str, State]:
+        return {name: state for name, state in self.states.items() if state.is_average}
 
     @cached_property
     def followers(self) -> dict[str, Follower]:

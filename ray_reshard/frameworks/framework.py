@@ -107,6 +107,8 @@ class Writer:
     """Whether it needs a whole model's weights, under their family's names."""
     trains: bool = False
     """Whether a trainer resumes from it, so that optimizer state belongs in it."""
+    keeps_averages: bool = False
+    """Whether that trainer has a place for a moving average of the weights."""
     takes_quantised: bool = False
     """Whether that model may be in any scheme."""
     takes_adapter: bool = False

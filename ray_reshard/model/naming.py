@@ -319,8 +319,10 @@ def with_live_names(
 
 
 def _copies(checkpoint: Checkpoint, copy: str, original: str) -> Changes:
-    """An optimizer knows tied weights as one, so its state gets no copy."""
-    copies = untie(Untie(copy, original), checkpoint.tensors)
+    """An optimizer knows tied weights as one, so its state gets no copy. An average does."""
+    states = checkpoint.parameters.of_optimizer
+    weights = {name: tensor for name, tensor in checkpoint.tensors.items() if name not in states}
+    copies = with_states(weights, partial(untie, Untie(copy, original)), counts=False)
     return {name: both for name, both in copies.items() if both.keys() - checkpoint.tensors.keys()}
 
 

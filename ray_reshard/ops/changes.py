@@ -26,7 +26,7 @@ def with_states(
 
     State that this leaves alone is then offered under its own name, step counts only with
     `counts`. Without, a count goes to whatever its weight becomes. `of_moments` is the change
-    for all state but master weights, if it differs.
+    for all state but master weights and moving averages, if it differs.
     """
     states = optimizer_states(tensors)
     if not states:
@@ -43,7 +43,7 @@ def with_states(
     for name, state in states.items():
         kinds[state._replace(parameter="")][state.owner] = name
     for kind, names in kinds.items():
-        own_change = change if kind.is_master else of_moments or change
+        own_change = change if kind.is_master or kind.is_average else of_moments or change
         as_weights = {owner: _as_weight(tensors[n], states[n]) for owner, n in names.items()}
         for owner, results in own_change(as_weights).items():
             name_for = states[names[owner]].name_for

@@ -47,7 +47,7 @@ class TrainingState:
     """All that a trainer resumes from, under the names that the target gives the weights."""
 
     checkpoint: Checkpoint
-    """The weights and buffers, and those values that mean something to the target."""
+    """The weights, buffers and moving averages, and the values that mean something there."""
     masters: dict[str, Tensor]
     """Every tensor of `checkpoint`, as precise as the source has it."""
     moments: Moments
@@ -67,9 +67,10 @@ class TrainingState:
         a trainer whose parameters are not the weights that it saves.
         """
         checkpoint = _without_wrapper(checkpoint)
-        run, states = checkpoint.training.run or _NO_RUN, checkpoint.parameters.states
+        run, states = checkpoint.training.run or _NO_RUN, checkpoint.parameters.of_optimizer
         by_weight = states_by_weight(checkpoint)
         others = [name for name in checkpoint.tensors if is_training_state(name)]
+        others = [name for name in others if name not in checkpoint.parameters.averages]
         left = sorted({*others} - states.keys() - run.source_names)
         checkpoint = without(checkpoint, {*states, *others})
         skipped = checkpoint.skipped | dict.fromkeys(left, "they are not model weights")
@@ -105,7 +106,7 @@ def states_by_weight(checkpoint: Checkpoint) -> Moments:
     """Return the moments and master weights, and refuse a weight that two optimizers update."""
     found: Moments = {}
     holders: dict[str, str] = {}
-    for name, state in checkpoint.parameters.states.items():
+    for name, state in checkpoint.parameters.of_optimizer.items():
         if state.kind == "step":
             continue
         own = found.setdefault(state.owner, {})
@@ -126,7 +127,7 @@ def is_parameter(name: str, tensor: Tensor) -> bool:
 
 def _without_wrapper(checkpoint: Checkpoint) -> Checkpoint:
     """Give the weights the names by which their optimizer knows them."""
-    states = checkpoint.parameters.states
+    states = checkpoint.parameters.of_optimizer
     wrapper = max((state.wrapper for state in states.values()), key=len, default="")
     return renamed(checkpoint, lambda name: name if name in states else name.removeprefix(wrapper))
 
@@ -162,7 +163,7 @@ def _misfit(
 def in_target_names(run: Run, target: Checkpoint, but: Collection[str] = ()) -> Run:
     """Like `regrouped`, where the state keeps its keys. The tensors in `but` are ignored."""
     moments: Moments = {}
-    for name, state in target.parameters.states.items():
+    for name, state in target.parameters.of_optimizer.items():
         if state.kind != "step" and not state.is_master and name not in but:
             moments.setdefault(state.parameter, {})[state.kind] = target.tensors[name]
     return regrouped(run, moments, target.url) if moments else run

@@ -7,7 +7,7 @@ from itertools import accumulate
 
 from ray_reshard.core.errors import DamagedCheckpointError, LayoutError, some_names
 from ray_reshard.core.mesh import Mesh
-from ray_reshard.core.optimizer import parse_state
+from ray_reshard.core.optimizer import parse_average, parse_state
 from ray_reshard.core.patterns import Pattern
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.core.wrappers import PREFIXES
@@ -104,10 +104,10 @@ def _numbers(pattern: Pattern, names: Iterable[str]) -> dict[str, int]:
 
 
 def _number_span(pattern: Pattern, name: str) -> slice | None:
-    """Find the number in a name. An optimizer's state has that of its parameter."""
+    """Find the number in a name. State and averages have that of their parameter."""
     if match := pattern.fullmatch(name):
         return slice(*match.span("n"))
-    if state := parse_state(name):
+    if state := parse_average(name) or parse_state(name):
         for wrapper in PREFIXES:
             if match := pattern.fullmatch(wrapper + state.parameter):
                 shift = len(state.before) - len(wrapper)

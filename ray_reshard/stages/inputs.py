@@ -12,6 +12,7 @@ from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.errors import IncompleteCheckpointError, UsageError
 from ray_reshard.frameworks.framework import Request
 from ray_reshard.options import SCHEMES, Options
+from ray_reshard.stages.moving_average import with_average_beside
 from ray_reshard.stages.reading import read
 from ray_reshard.storage.folder import Folder
 from ray_reshard.storage.urls import PathOrUrl, locate
@@ -44,7 +45,7 @@ def read_inputs(src: Sources, request: Request, *, predict: bool) -> Inputs:
         source = read(
             location, options, request.family, predict=predict, optimizer=trains, whole_model=True
         )
-        saved = None
+        source, saved = with_average_beside(source, options) if options.ema else source, None
         if options.merge_lora or request.writer.takes_adapter:
             folder = next(_folders(location, source, options))
             source = with_settings(source, _folders(location, source, options))

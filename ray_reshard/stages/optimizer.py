@@ -12,7 +12,7 @@ import msgspec
 
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.errors import some_names
-from ray_reshard.core.optimizer import cannot_follow, is_optimizers
+from ray_reshard.core.optimizer import average_prefix, cannot_follow, is_optimizers
 from ray_reshard.core.patterns import FirstMatch
 from ray_reshard.core.sizes import counted
 from ray_reshard.core.sources import ZEROS
@@ -60,7 +60,7 @@ def _unread(source: Checkpoint) -> dict[str, str]:
 
 def _state_tensors(checkpoint: Checkpoint) -> list[str]:
     """Return all of an optimizer's tensors but its counters, also those of no known weight."""
-    states = checkpoint.parameters.states
+    states = checkpoint.parameters.of_optimizer
     return [
         name
         for name, tensor in checkpoint.tensors.items()
@@ -72,7 +72,7 @@ def _state_tensors(checkpoint: Checkpoint) -> list[str]:
 
 def _has_moments(checkpoint: Checkpoint) -> bool:
     """Neither master weights count, nor the zeros that a target puts in the moments' place."""
-    states = checkpoint.parameters.states
+    states = checkpoint.parameters.of_optimizer
     return any(
         not (name in states and states[name].is_master)
         and (checkpoint.tensors[name].pieces.source != ZEROS).any()
@@ -114,7 +114,7 @@ def prepare(
 def _new_weights(request: Request) -> str | None:
     """Return why the target's weights are not those that were trained, if so."""
     options = request.options
-    if request.averages:
+    if request.averages or options.ema:
         return "no optimizer knows the averaged weights"
     if options.adapter or options.merge_lora:
         return "no optimizer knows the merged weights"
@@ -155,14 +155,14 @@ def _is_unselected(source: Checkpoint, request: Request) -> bool:
 
 def _without_state(checkpoint: Checkpoint) -> Checkpoint:
     """Leave out the optimizer's tensors and settings, and say so in one line."""
-    states = checkpoint.parameters.states
+    states = checkpoint.parameters.of_optimizer
     tensors = dict.fromkeys([*states, *_state_tensors(checkpoint)])
     if len(tensors) == len(checkpoint.tensors):  # Later stages refuse a source with no weights.
         return checkpoint
     starts = tuple({s.before for s in states.values() if s.before.endswith("state.")})
 
     def is_state(name: str) -> bool:
-        return is_optimizers(name) or name.startswith(starts) or ".param_groups." in f".{name}"
+        return is_optimizers(name) or name.startswith(starts) or _is_setting(name)
 
     tensors |= dict.fromkeys(n for n, t in checkpoint.tensors.items() if t.size == 1 if is_state(n))
     values = set(filter(is_state, [*checkpoint.values, *checkpoint.opaque]))
@@ -177,6 +177,10 @@ def _without_state(checkpoint: Checkpoint) -> Checkpoint:
     return without_values(without(checkpoint, tensors), values)
 
 
+def _is_setting(name: str) -> bool:
+    return ".param_groups." in f".{name}" and average_prefix(name) is None
+
+
 def _with_live_names(checkpoint: Checkpoint, request: Request) -> Request:
     """Settle whether the weights need renaming, for a trainer that loads by a live model's names.
 
@@ -185,7 +189,7 @@ def _with_live_names(checkpoint: Checkpoint, request: Request) -> Request:
     options, writer = request.options, request.writer
     if not (writer.always_live or (options.names and writer.export_live)):
         return request
-    states = [state for state in checkpoint.parameters.states.values() if not state.is_count]
+    states = [state for state in checkpoint.parameters.of_optimizer.values() if not state.is_count]
     is_live = states and not any(state.is_master for state in states)
     if naming_of(checkpoint, request.family or family_of(checkpoint.config)):
         renames = True
@@ -206,7 +210,7 @@ def _is_rewritten(checkpoint: Checkpoint, request: Request) -> bool:
 
 def _require_movable(checkpoint: Checkpoint, request: Request) -> None:
     """Refuse state that cannot follow its weight: it is factored, numbered, or of no known kind."""
-    states, tensors = checkpoint.parameters.states, checkpoint.tensors
+    states, tensors = checkpoint.parameters.of_optimizer, checkpoint.tensors
     for name, state in states.items() if request.writer.takes_model else ():
         if state.is_summary and tensors[name].shape != tensors[state.owner].shape:
             raise cannot_follow(name, state, f"rearranged for --to {request.writer.name}")
@@ -251,7 +255,9 @@ def _refuse_new_cuts(
 ) -> None:
     """State that sums up a whole weight, or its blocks, says nothing of a part of that weight."""
     checkpoint = weights.checkpoint
-    summaries = {n: state for n, state in checkpoint.parameters.states.items() if state.is_summary}
+    summaries = {
+        n: state for n, state in checkpoint.parameters.of_optimizer.items() if state.is_summary
+    }
     if not summaries:
         return
     arrangement = shard(replace(weights, checkpoint=without(checkpoint, summaries)), request)
@@ -265,7 +271,7 @@ def _as_copied(source: Checkpoint, target: Checkpoint) -> Checkpoint:
     """A run that stays in the source's own terms must list its groups under any new names."""
     if any(framework.name == source.format and framework.saved_run for framework in FRAMEWORKS):
         target = target.advising("For dcp.load to resume a live model, add --names state_dict.")
-    if target.parameters.states.keys() <= source.parameters.states.keys():
+    if target.parameters.of_optimizer.keys() <= source.parameters.of_optimizer.keys():
         return target
     run = _read_run(source)
     return run.relist(target, run) if run and run.relist else target

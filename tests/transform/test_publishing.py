@@ -62,11 +62,11 @@ def test_a_base_model_that_sits_elsewhere_joins_its_head(bench, place):
 
 def test_two_copies_of_the_model_are_refused_until_one_is_chosen(bench):
     tensors, config = llama()
-    average = arrays({name: array.shape for name, array in tensors.items()}, seed=99)
-    source = bench.source(under("net.", tensors) | under("ema.net.", average), config)
-    with pytest.raises(LayoutError, match=r"more than once, as 'net.\*', 'ema.net.\*'"):
+    reference = arrays({name: array.shape for name, array in tensors.items()}, seed=99)
+    source = bench.source(under("net.", tensors) | under("ref.net.", reference), config)
+    with pytest.raises(LayoutError, match=r"more than once, as 'net.\*', 'ref.net.\*'"):
         bench.convert(source, to="hf")
-    assert_same_bits(bench.whole(source, to="hf", include=["ema.*"]), average)
+    assert_same_bits(bench.whole(source, to="hf", include=["ref.*"]), reference)
 
 
 def test_each_single_missing_weight_is_refused(bench):

@@ -27,6 +27,7 @@ FRAMEWORK = Framework(
             sharded=False,
             holds=("values",),
             trains=True,
+            keeps_averages=True,
             export_live="deepspeed.writer:exported",
             always_live=True,
         ),

@@ -8,9 +8,12 @@ from dataclasses import replace
 from typing import Any
 
 from ray_reshard.containers.options import WriteOptions
+from ray_reshard.containers.pickles.state import Path
 from ray_reshard.containers.torch.saving import resaved, saved_segments, scalar, tensor_call
+from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.dtypes import BY_NAME
 from ray_reshard.core.errors import UnsupportedError, UsageError, some_names
+from ray_reshard.core.optimizer import without_outer_keys
 from ray_reshard.core.parameter import is_quantised
 from ray_reshard.core.shard import FileImage, Shard
 from ray_reshard.core.sources import ZEROS
@@ -55,8 +58,10 @@ def exported(weights: Weights, request: Request) -> Weights:
             "any precision. Drop --dtype, the layout and the degrees."
         )
     state = TrainingState.of(weights.checkpoint, "deepspeed", ADAM)
-    checkpoint, run, tied = state.checkpoint, state.run, _tied(state.masters)
-    tensors = {name: tensor for name, tensor in state.masters.items() if name not in tied}
+    checkpoint, run, client = state.checkpoint, state.run, _client_state(state.checkpoint)
+    tensors = {name: tensor for name, tensor in state.masters.items() if name not in client}
+    tied = _tied(tensors)
+    tensors = {name: tensor for name, tensor in tensors.items() if name not in tied}
     if narrow := [name for name, t in tensors.items() if is_quantised(t) and "weight" in name]:
         raise UnsupportedError(
             f"Tensor {some_names(narrow, most=3)} of {checkpoint.url} is quantised, and ZeRO "
@@ -85,9 +90,25 @@ def exported(weights: Weights, request: Request) -> Weights:
     if checkpoint.values.get("lr_scheduler") is None:
         advice += " If the engine has a scheduler, pass load_lr_scheduler_states=False."
     advice += groups_in_words(groups) + state.left_behind("deepspeed")
-    checkpoint = replace(checkpoint, tensors=tensors, values=checkpoint.values | values, paths={})
+    tensors |= {name: checkpoint.tensors[name] for name in client if name in checkpoint.tensors}
+    if keys := sorted({path[0] for path in client.values() if len(path) > 1}):
+        advice += f" load_checkpoint returns the moving average as client_state[{keys[0]!r}]."
+    values = checkpoint.values | values
+    checkpoint = replace(checkpoint, tensors=tensors, values=values, paths=client)
     differences = _differences(groups, frozen, values["global_steps"])
     return Weights(checkpoint.advising(advice).differing(*differences))
+
+
+def _client_state(checkpoint: Checkpoint) -> dict[str, Path]:
+    """Return the keys of the moving averages' tensors and values, which go beside the module.
+
+    An average that DeepSpeed saved as a part of its module stays there.
+    """
+    averages, is_own = checkpoint.parameters.averages, checkpoint.format == "deepspeed"
+    names = [name for name in averages if not is_own or name in checkpoint.paths]
+    outer = tuple({name.partition(".")[0] + "." for name in names})
+    names += [name for name in checkpoint.values if name.startswith(outer)]
+    return {name: tuple(without_outer_keys(name).split(".", 1)) for name in names}
 
 
 def _groups(run: Run, tensors: dict[str, Tensor]) -> list[ParamGroup]:
@@ -165,7 +186,7 @@ def write(arrangement: Arrangement, options: WriteOptions) -> list[FileImage]:
             folder = f"{tag}/{FOLDER}/{_as_folder(name)}"
             for kind, stored in {MASTER: name, **{m: f"{name}.{m}" for m in ADAM}}.items():
                 trained.add(stored)
-                content = _saved({}, None, {"param": Shard.whole(stored, tensors[stored])})
+                content = _saved({}, {}, {"param": Shard.whole(stored, tensors[stored])})
                 images.append(FileImage(f"{folder}/{kind}.pt", content))
             images.append(FileImage(f"{folder}/{STEP}.pt", [step]))
     # Stages 1 and 2 load as many groups as are listed. An empty one keeps the trainer's settings.
@@ -176,7 +197,7 @@ def write(arrangement: Arrangement, options: WriteOptions) -> list[FileImage]:
         "param_groups": settings + spare,
         "optimizer_state_dict": _for_stage_3(settings, counts[0], size),
     }
-    model = _model_file(tensors, values, groups, trained)
+    model = _model_file(arrangement.checkpoint, groups, trained)
     return [
         *images,
         FileImage(f"{tag}/{FOLDER}/{OPTIMIZER_FILE}", [resaved(optimizer)]),
@@ -198,24 +219,32 @@ def _for_stage_3(settings: list[dict[str, Any]], count: int, size: int) -> dict[
 
 
 def _model_file(
-    tensors: Mapping[str, Tensor], values: dict[str, Any], groups: list[Any], trained: set[str]
+    checkpoint: Checkpoint, groups: list[Any], trained: set[str]
 ) -> list[bytes | Shard]:
-    state = {"lr_scheduler": None, "skipped_steps": 0}
+    tensors, values = checkpoint.tensors, checkpoint.values
+    state: dict[str, Any] = {"lr_scheduler": None, "skipped_steps": 0}
     state |= {name: value for name, value in values.items() if not name.startswith("optimizer.")}
     state |= {"dp_world_size": 1, "mp_world_size": 1}
     shapes = [{name: tensors[name].shape for name in members} for members in groups]
     buffers = values.get("buffer_names", ())
     others = [name for name in tensors if name not in trained or name in buffers]
     shards = {name: Shard.whole(name, tensors[name]) for name in others}
-    return _saved(state | {"param_shapes": shapes, "ds_version": _VERSION}, "module", shards)
+    state |= {"param_shapes": shapes, "ds_version": _VERSION}
+    return _saved(state, {name: ("module", name) for name in shards} | checkpoint.paths, shards)
 
 
-def _saved(state: dict[str, Any], key: str | None, shards: dict[str, Shard]) -> list[bytes | Shard]:
+def _saved(
+    state: dict[str, Any], paths: Mapping[str, Path], shards: dict[str, Shard]
+) -> list[bytes | Shard]:
+    """Return a file of values and tensors. Those that have a path lie under its outer key."""
     calls = {
         name: tensor_call(number, shard.tensor.dtype, shard.selection)
         for number, (name, shard) in enumerate(shards.items())
     }
-    root = state | ({key: calls} if key else calls)
+    root: dict[Any, Any] = {"module": {}} if state else {}
+    for name, leaf in (state | calls).items():
+        *outer, key = paths.get(name, (name,))
+        (root.setdefault(outer[0], {}) if outer else root)[key] = leaf
     return saved_segments(root, [(shard, shard.nbytes) for shard in shards.values()])
 
 

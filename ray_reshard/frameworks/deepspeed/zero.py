@@ -2,19 +2,22 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ray_reshard.containers.pickles.state import plain_value
+from ray_reshard.containers.pickles.state import flatten, plain_value
 from ray_reshard.containers.torch.saved import Saved, count, counts, is_tensor, text
 from ray_reshard.containers.torch.saving import number_in
 from ray_reshard.core import remap
 from ray_reshard.core.arrays import Shape
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.errors import DamagedCheckpointError, UnsupportedError
+from ray_reshard.core.optimizer import average_prefix
 from ray_reshard.core.tensor import Pieces, Tensor
+from ray_reshard.ops.moving_average import tensors_of
 
 _Unflatten = Callable[[Sequence[Tensor]], dict[str, Tensor]]
 # These say where tensors are, which the tensors' pieces then say instead.
@@ -126,9 +129,25 @@ class CheckpointBuilder:
         self._add_module(has_placeholders)
         self._add(tensors, self._moments)
         for key, value in root.items():
-            if key not in _BOOKKEEPING and value is not None:
+            if key not in _BOOKKEEPING and value is not None and not self._add_average(key, value):
                 self.add_value(key, value)
         return self._checkpoint
+
+    def _add_average(self, key: str, value: Any) -> bool:
+        """Add a moving average that the trainer saved as `client_state`, if it is whole."""
+        is_counted = isinstance(value, dict) and "n_averaged" in value
+        if not (is_counted or average_prefix(f"{key}.")):
+            return False
+        checkpoint, flat = self._checkpoint, flatten({key: value}, self._model.url, is_tensor)
+        own = {name: self._model.tensor(stored, name) for name, stored in flat.tensors.items()}
+        with_it = replace(checkpoint, tensors=checkpoint.tensors | own)
+        if not own or not own.keys() <= set(tensors_of(with_it)):
+            return False
+        self._add(checkpoint.tensors, own)
+        checkpoint.values.update(flat.values)
+        checkpoint.paths.update(flat.paths)
+        checkpoint.skipped.update(flat.skipped)
+        return True
 
     def _add_module(self, has_placeholders: bool) -> None:
         root, tensors = self.root, self._checkpoint.tensors

@@ -34,6 +34,7 @@ FRAMEWORK = Framework(
             holds=("values", "opaque"),
             stores_global_tensors=True,
             trains=True,
+            keeps_averages=True,
             export_live="pytorch.optimizer:exported",
         ),
         Writer(

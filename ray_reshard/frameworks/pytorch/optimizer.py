@@ -46,7 +46,7 @@ _Path = tuple[str | int, ...]
 
 
 def read_run(checkpoint: Checkpoint) -> Run | None:
-    tensors, states = checkpoint.tensors, checkpoint.parameters.states
+    tensors, states = checkpoint.tensors, checkpoint.parameters.of_optimizer
     counts = {f"{state.before}{state.parameter}.step" for state in states.values()}
     # A compiled optimizer keeps its rate as a tensor.
     held = [n for n, t in tensors.items() if t.size == 1 and (n in counts or _SETTING.fullmatch(n))]
@@ -178,7 +178,7 @@ def _number(checkpoint: Checkpoint, tensor: Tensor) -> Any:
 
 def exported(weights: Weights, request: Request) -> Weights:
     """Several optimizers go under one key, as `get_state_dict` returns them when given a list."""
-    if not weights.checkpoint.parameters.states:
+    if not weights.checkpoint.parameters.of_optimizer:
         return weights
     state = TrainingState.of(weights.checkpoint, "pytorch")
     if not state.moments:
@@ -250,7 +250,7 @@ def _relisted(target: Checkpoint, run: Run) -> Checkpoint:
     for key, optimizers in groupby(run.optimizers, lambda optimizer: optimizer.key):
         if not (own := [match for match in old if match["key"] == key]):
             continue
-        states = target.parameters.states.items()
+        states = target.parameters.of_optimizer.items()
         others = {
             n for n, s in states if s.before.endswith("state.") and s.before != f"{key}state."
         }

@@ -32,6 +32,7 @@ FRAMEWORK = Framework(
                 stores_global_tensors=True,
                 takes_model=True,
                 trains=True,
+                keeps_averages=RELEASES[name] >= 4,
                 accept="torchtitan.mapping:accept",
                 export="torchtitan.mapping:exported",
             )

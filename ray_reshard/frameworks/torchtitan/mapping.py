@@ -114,7 +114,9 @@ def _without_router_biases(checkpoint: Checkpoint) -> Checkpoint:
         )
         for name, bias in biases.items()
     ]
-    checkpoint = changed(checkpoint, {name: {} for name in biases})
+    averages = checkpoint.parameters.averages.items()
+    gone = [*biases, *(name for name, state in averages if state.owner in biases)]
+    checkpoint = changed(checkpoint, {name: {} for name in gone})
     return replace(checkpoint, comparisons=checkpoint.comparisons + checks)
 
 

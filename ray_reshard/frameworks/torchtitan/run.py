@@ -5,12 +5,17 @@ from functools import partial
 
 from ray_reshard.core import remap
 from ray_reshard.core.checkpoint import Checkpoint
+from ray_reshard.core.errors import UnsupportedError
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.core.training import ADAM
 from ray_reshard.frameworks.pytorch.optimizer import as_state_dict
+from ray_reshard.ops.changes import renamed
+from ray_reshard.ops.moving_average import averages_in, decay_of
 from ray_reshard.ops.resuming import Moments, TrainingState, groups_in_words
+from ray_reshard.ops.selection import without
 
 _OWN = "train_state.ntokens_seen"
+_USUAL_DECAY = 0.999
 _QUERY = "qkv_linear.wq.weight"
 
 
@@ -22,10 +27,10 @@ def with_run(checkpoint: Checkpoint, release: int, kv_heads: int) -> Checkpoint:
     if not state.moments:
         checkpoint = state.checkpoint
         left = dict.fromkeys([*checkpoint.values, *checkpoint.opaque], "they are not model weights")
-        return replace(
-            checkpoint, values={}, opaque={}, paths={}, skipped=checkpoint.skipped | left
-        )
-    checkpoint, step = as_state_dict(state, flattened=True), state.run.iteration or 0
+        checkpoint = _with_own_averages(replace(checkpoint, paths={}))
+        return replace(checkpoint, values={}, opaque={}, skipped=checkpoint.skipped | left)
+    checkpoint = _with_own_averages(as_state_dict(state, flattened=True))
+    step = state.run.iteration or 0
     checkpoint = checkpoint.differing(*_differences(state, is_own=is_own))
     advice = f"torchtitan resumes from it as step-{step} of its checkpoint folder"
     if is_own:
@@ -52,6 +57,37 @@ def _differences(state: TrainingState, *, is_own: bool) -> list[str]:
         "torchtitan gives all parameters of one of its groups the same settings, and by default "
         f"has only one group, so give it this run's.{groups_in_words(groups, ordered=False)}"
     ]
+
+
+def _with_own_averages(checkpoint: Checkpoint) -> Checkpoint:
+    """Name the moving averages as torchtitan does, which tells them apart by their decay."""
+    names: dict[str, str] = {}
+    keys: dict[str, str] = {}
+    for glob, average in averages_in(checkpoint).items():
+        first = next(iter(average.values()))
+        key = first.after or _key_for(decay := decay_of(checkpoint, first.before) or _USUAL_DECAY)
+        if keys.setdefault(key, glob) != glob:
+            raise UnsupportedError(
+                f"torchtitan tells moving averages apart by their decay, and {checkpoint.url} "
+                f"records no different ones for {keys[key]!r} and {glob!r}. Leave one out with "
+                "--exclude."
+            )
+        names |= {name: f"ema.state.{state.owner}{key}" for name, state in average.items()}
+        if not first.after:
+            checkpoint = checkpoint.differing(
+                f"torchtitan goes on with the moving average if optim.ema.decays is [{decay}], "
+                "and with no warm-up. For another decay, convert the result with --to dcp "
+                f"--rename '*{key}=*.ema_params.decay_0p9999', for example."
+            )
+    others = [name for name in checkpoint.parameters.averages if name not in names]
+    skipped = dict.fromkeys(others, "torchtitan keeps only the values of a moving average")
+    checkpoint = renamed(without(checkpoint, others), lambda name: names.get(name, name))
+    paths = checkpoint.paths | {name: ("ema", name.removeprefix("ema.")) for name in names.values()}
+    return replace(checkpoint, paths=paths, skipped=checkpoint.skipped | skipped)
+
+
+def _key_for(decay: float) -> str:
+    return ".ema_params.decay_" + repr(decay).replace(".", "p").replace("-", "m")
 
 
 def _with_qkv_fused(moments: Moments, kv_heads: int) -> Moments:
