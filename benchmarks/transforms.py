@@ -1,9 +1,10 @@
-"""What fusing, casting and transposing add to a reshard."""
+"""What fusing, casting and transposing add to a reshard, beside `cp`."""
 
 import sys
 
 import yaml
 
+from benchmarks.copy_speed import copy_command
 from benchmarks.harness import (
     MEMORY_BACKED,
     MIB,
@@ -31,7 +32,7 @@ _TRANSPOSED = {
 }
 
 
-def main(gib=4.0):
+def main(gib=4.0, rounds=7):
     with scratch(MEMORY_BACKED) as folder:
         source, out, layout = folder / "tp4", folder / "out", folder / "transposed.yaml"
         measure([*RESHARD, "convert", write_llama(folder / "whole", gib), source, "--tp", 4])
@@ -47,18 +48,20 @@ def main(gib=4.0):
         commands = {
             case: [*RESHARD, "convert", source, out, *each] for case, each in options.items()
         }
-        runs = race(commands, before=lambda: remove(out))
+        commands["cp"] = copy_command(source, out, sync=False)
+        race(commands, before=lambda: remove(out), rounds=1)  # It compiles the loops.
+        runs = race(commands, before=lambda: remove(out), rounds=int(rounds))
     rows = [
         [
             case,
             run,
             f"{run.peak / MIB:.0f} MiB",
-            *run.against(runs["none"], 1.5 if case == _WIDENED else 1),
+            *run.against(runs["cp"], 1.5 if case == _WIDENED else 1),
         ]
         for case, run in runs.items()
     ]
     header = ["transform", "best, median", "peak memory", *RATIOS]
-    print_table("Transforms during TP 4 to 2", header, rows)
+    print_table("Transforms during TP 4 to 2, against cp", header, rows)
 
 
 if __name__ == "__main__":

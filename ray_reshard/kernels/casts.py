@@ -24,6 +24,7 @@ from ray_reshard.kernels.floats import (
     largest_that_fits,
     magnitude,
     narrowing,
+    smaller,
     widening,
 )
 from ray_reshard.kernels.loops import (
@@ -44,7 +45,8 @@ SCRATCH = MIB
 _CACHE_LINE = 64
 _TALLEST = 256
 _FEW_ROWS = 8
-_SIDE = 64
+# The target rows, and their columns, that a compiled transpose gathers in the nearest cache.
+_STAGE = (64, 256)
 
 
 def copy_into(target: Array, source: Array, scratch: int = SCRATCH, *, much: bool = False) -> None:
@@ -58,7 +60,8 @@ def copy_into(target: Array, source: Array, scratch: int = SCRATCH, *, much: boo
         target[...] = source
     elif much and _has_rows(source) and _has_rows(target.T) and min(source.shape) >= LANES:
         require_shapes(source.shape, target)
-        _transpose()(source, target.T)
+        stage = np.empty((_STAGE[0], _STAGE[1] + 2 * LANES), source.dtype)
+        _transpose()(source, target.T, stage)
     else:
         _transpose_in_stages(target, source, scratch)
 
@@ -69,16 +72,29 @@ def _has_rows(array: Array) -> bool:
 
 @compiled
 def _transpose() -> Loop:
-    """The last squares overlap those before them, where a side is no multiple of theirs."""
+    """Squares go to a stage first, so that the target is written in runs of whole cache lines.
 
-    def loop(source: Matrix, target: Matrix) -> Scalar:
-        for band in range(0, source.columns, _SIDE):
-            for next_top in range(0, source.rows, LANES):
-                top = min(next_top, source.rows - LANES)
-                for next_left in range(band, min(band + _SIDE, source.columns), LANES):
-                    left = min(next_left, source.columns - LANES)
-                    old, new = advanced(row(source, top), left), advanced(row(target, left), top)
-                    transpose_square(old, source.pitch, new, target.pitch)
+    Where a side is no multiple of theirs, the last squares overlap those before them.
+    """
+    width, height = _STAGE
+
+    def loop(source: Matrix, target: Matrix, stage: Matrix) -> Scalar:
+        for next_top in range(0, source.rows, height):
+            top = smaller(next_top, source.rows - LANES)
+            rows = smaller(height, source.rows - top)
+            for next_left in range(0, source.columns, width):
+                left = smaller(next_left, source.columns - LANES)
+                columns = smaller(width, source.columns - left)
+                for next_i in range(0, rows, LANES):
+                    for next_j in range(0, columns, LANES):
+                        i, j = smaller(next_i, rows - LANES), smaller(next_j, columns - LANES)
+                        square = advanced(row(source, top + i), left + j)
+                        turned = advanced(row(stage, j), i)
+                        transpose_square(square, source.pitch, turned, stage.pitch)
+                for j in range(columns):
+                    staged, into = row(stage, j), advanced(row(target, left + j), top)
+                    for i in range(rows):
+                        into[i] = staged[i]
         return 0
 
     return loop

@@ -368,8 +368,9 @@ def _packing(codes: Codes) -> Callable[[Matrix, int, Row], None]:
 def search_scales(scales: Tile, values: Tile, global_scale: float, below: int, above: int) -> None:
     """Replace each 8-bit scale of `LANES` E2M1 codes by the neighbour with the least squared error.
 
-    So many scales `below` and `above` it are tried, and it wins a tie itself. The sums have a
-    fixed order, so every processor chooses alike.
+    So many scales `below` and `above` it are tried, and it wins a tie itself. The largest scale
+    stays, so that the value which set the global scale is not clipped. The sums have a fixed
+    order, so every processor chooses alike.
     """
     require_shapes((len(scales.bits), scales.shape[1] * LANES), values.bits)
     turned = np.empty((LANES, _SEARCHED_BLOCKS), values.bits.dtype)
@@ -398,10 +399,14 @@ def _search(dtype: DType, scale_dtype: DType) -> Loop:
             sizes[j] = float_of(magnitude(widen(turned.data[j])))
 
     @inlined
+    def stepped(code: Scalar, step: Scalar) -> Scalar:
+        lowest = i32(last_code if code == last_code else 1)
+        return smaller(larger(i32(code + step), lowest), i32(last_code))
+
+    @inlined
     def try_step(work: Row, own: Row, count: int, step: int, global_scale: Scalar) -> None:
         for block in range(count):
-            code = smaller(larger(i32(own[block] + step), i32(1)), i32(last_code))
-            work[scale + block] = size = widen_scale(code)
+            work[scale + block] = size = widen_scale(stepped(own[block], step))
             work[inverse + block], work[errors + block] = global_scale / size, 0
         for first in range(0, LANES * _SEARCHED_BLOCKS, 4 * _SEARCHED_BLOCKS):
             for block in range(count):
@@ -437,8 +442,7 @@ def _search(dtype: DType, scale_dtype: DType) -> Loop:
                     step = turn_number if turn_number <= above else above - turn_number
                     try_step(work, own, count, step, f32(global_scale))
                 for block in range(count):
-                    code = i32(own[block] + i32(work[best + block]))
-                    own[block] = smaller(larger(code, i32(1)), i32(last_code))
+                    own[block] = stepped(own[block], i32(work[best + block]))
         return 0
 
     return loop

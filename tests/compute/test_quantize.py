@@ -2,6 +2,7 @@
 
 import json
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -66,6 +67,33 @@ def test_nvfp4_has_one_global_scale_for_what_is_served_fused(bench):
         rounded, rel=0.01
     )
     assert "first pass" in run("plan", source, "--quantize", "nvfp4").stdout
+
+
+@pytest.mark.parametrize("dtype", [BF16, np.float32])
+def test_nvfp4_takes_the_best_of_eight_scales_for_each_block(bench, dtype):
+    weight = np.random.default_rng(0).normal(0, 0.05, (37, 2352)).astype(dtype)
+    result = bench.whole(bench.source({"w.weight": weight}), quantize="nvfp4")
+    blocks, wide = weight.astype("f4").reshape(37, -1, 16), result["w.weight_global_scale"]
+
+    def rounded(codes):
+        scales = codes.astype("u1").view(FP8).astype("f4")[..., None] / wide
+        levels = (blocks / scales).clip(-6, 6).astype(ml_dtypes.float4_e2m1fn)
+        return levels, np.square(levels.astype("f8") * scales - blocks).sum(axis=2)
+
+    plain = (abs(blocks).max(axis=2) / np.float32(6) * wide).astype(FP8).view("u1").astype(int)
+    tried = [np.where(plain < 126, plain + step, 126).clip(1, 126) for step in range(-1, 7)]
+    least = np.min([rounded(codes)[1] for codes in tried], axis=0)
+    levels, errors = rounded(result["w.weight_scale"].view("u1"))
+    assert e2m1(result["w.weight_packed"]).tobytes() == levels.tobytes()
+    np.testing.assert_allclose(errors, least, rtol=1e-4)
+    assert errors.sum() < 0.76 * rounded(plain)[1].sum()
+
+
+def test_nvfp4_loses_nothing_when_it_rounds_its_own_result_again(bench):
+    first = bench.convert(bench.source({"w.weight": normal(64, 512)}, {}), quantize="nvfp4")
+    second = bench.convert(first, quantize="nvfp4", dtype="fp32")
+    once, twice = (bench.whole(each, dequantize=True, dtype="fp32") for each in (first, second))
+    np.testing.assert_allclose(twice["w.weight"], once["w.weight"], rtol=1e-6)
 
 
 @every_scheme

@@ -6,18 +6,28 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.support.recorded_bits import digests
+from benchmarks.harness import RESHARD, measure
+from tests.support.quantised import BF16
+from tests.support.recorded_bits import awkward, digests
+from tests.support.tensors import assert_same_bits, load_whole
 
-RECORDED = json.loads(Path(__file__).with_suffix(".json").with_stem("recorded_bits").read_text())
+GENERIC = {"NUMBA_CPU_NAME": "generic"}
+RECORDED = json.loads(Path(__file__).with_name("recorded_bits.json").read_text())
 
 
 def test_on_this_processor(tmp_path):
     assert digests(tmp_path) == RECORDED
 
 
+def test_the_search_of_nvfp4_chooses_alike_on_every_processor(bench, tmp_path):
+    source = bench.source({"w.weight": awkward((64, 4096), BF16)})
+    measure([*RESHARD, "convert", source, tmp_path / "out", "--quantize", "nvfp4"], GENERIC)
+    assert_same_bits(load_whole(tmp_path / "out"), bench.whole(source, quantize="nvfp4"))
+
+
 def test_on_one_with_no_vector_extensions():
     wanted = ["bfloat16 to fp8", "weighted mean of three bfloat16", "nvfp4 to bfloat16"]
     command = [sys.executable, "-m", "tests.support.recorded_bits", *wanted]
-    settings = os.environ | {"NUMBA_CPU_NAME": "generic"}
+    settings = os.environ | GENERIC
     found = subprocess.run(command, env=settings, capture_output=True, check=True).stdout
     assert json.loads(found) == {name: RECORDED[name] for name in wanted}

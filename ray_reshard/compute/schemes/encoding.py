@@ -12,9 +12,9 @@ from ray_reshard.compute.schemes.scheme import TENSOR_WIDE, Integer, Scheme, pac
 from ray_reshard.core.arrays import Array, Shape, Tile
 from ray_reshard.core.computed import FLOAT32, Identity, Kernel, Loss, UnfitValuesError
 from ray_reshard.core.dtypes import BYTE
-from ray_reshard.kernels.casts import cast_into
+from ray_reshard.kernels.casts import cast_into, widened
 from ray_reshard.kernels.floats import MANTISSA, POWERS_OF_TWO, limits
-from ray_reshard.kernels.quantized import block_maxima, encode
+from ray_reshard.kernels.quantized import block_maxima, encode, search_scales
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +49,8 @@ class Encode(Kernel):
                 below = block_maxima(values, block, "negatives")
                 reach = block_maxima(values, block, "positives") / 2 + below / 2
             _write_scales(out[1], scheme, reach, global_scale)
+            if scheme.search and global_scale:
+                search_scales(out[1], values, widened(global_scale).item(), *scheme.search)
             factors = as_factors(out[1], global_scale)
             zeros = None if scheme.symmetric else _zero_points(scheme, below / factors)
             if scheme.zero:
@@ -102,7 +104,7 @@ def _write_scales(out: Tile, scheme: Scheme, reach: Array, global_scale: Tile | 
         return _write_powers_of_two(out, scales.view(np.int32) + (1 << MANTISSA) - 1 >> MANTISSA)
     least, most = limits(out.dtype)
     if global_scale is not None:
-        scales = np.minimum(scales * as_factors(global_scale, None), most)
+        scales = np.minimum(scales * widened(global_scale), most)
     # No scale is 0, since a block of zeros would then give NaN.
     return _store(out, np.maximum(scales, max(least, float(np.finfo(np.float32).tiny))))
 

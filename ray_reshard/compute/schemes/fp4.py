@@ -28,6 +28,8 @@ NVFP4 = Scheme(
     _CODES,
     Part("weight_scale", BY_NAME["float8_e4m3fn"], (1, 16)),
     global_scale=Part("weight_global_scale", FLOAT32, TENSOR_WIDE),
+    # These eight span a factor of two, so a block's largest value may fall on 6, 4 or 3.
+    search=(1, 6),
 )
 MXFP4_BLOCKS = replace(
     MXFP4, codes=Part("weight_blocks", BYTE, (1, 2)), scale=Part("scales", BYTE, _MX_BLOCK)

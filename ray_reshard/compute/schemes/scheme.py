@@ -102,6 +102,8 @@ class Scheme:
     """It divides the other scales."""
     exponents: Literal["mx", "up"] | None = None
     """How a scale that must be a power of two is chosen."""
+    search: tuple[int, int] | None = None
+    """How many 8-bit scales below and above the plain one are tried for each block."""
     lanes: tuple[int, ...] = ()
     """For rows that share a word, each one's place in it."""
     symmetric: bool = True
@@ -140,7 +142,7 @@ class Scheme:
         """Return all that decides the bits, for the plan hash."""
         parts = (self.codes, self.scale, self.zero, self.index, self.global_scale)
         forms = [part and (part.dtype.name, part.per) for part in parts]
-        rules = (self.exponents, self.lanes, self.symmetric, self.zeros_less_one)
+        rules = (self.exponents, self.search, self.lanes, self.symmetric, self.zeros_less_one)
         return self.element.name, forms, *rules
 
 
