@@ -1,6 +1,7 @@
 """A real model's perplexity with its weights in each scheme, by us and by llmcompressor.
 
-The arguments are the schemes to measure, by default all.
+The arguments are the schemes to measure, by default all, and `alone` to leave llmcompressor out.
+Its widest search takes about ten minutes.
 """
 
 import sys
@@ -24,7 +25,7 @@ PRESETS = {
     "fp8-channel": ("FP8_DYNAMIC", [PLAIN]),
     "int8": ("W8A8", [PLAIN]),
     "int4": ("W4A16", [PLAIN, CLIPPING]),
-    "mxfp4": ("MXFP4A16", [PLAIN, CLIPPING, SEARCH]),
+    "mxfp4": ("MXFP4A16", [PLAIN, CLIPPING]),
     "nvfp4": ("NVFP4A16", [PLAIN, CLIPPING, SEARCH]),
 }
 
@@ -37,7 +38,7 @@ def sample_of_text(folder):
     return windows[:: len(windows) // WINDOWS][:WINDOWS]
 
 
-def main(*schemes):
+def main(*arguments):
     original = snapshot_download(MODEL, allow_patterns=FILES)
     model = AutoModelForCausalLM.from_pretrained(original, dtype=torch.float32)
     windows = sample_of_text(original)
@@ -54,18 +55,18 @@ def main(*schemes):
     title = f"Perplexity of {MODEL} on {windows.numel():,} tokens, {perplexity()} as published"
     rows = []
     with scratch() as folder:
-        for scheme in schemes or PRESETS:
+        for scheme in [name for name in arguments if name != "alone"] or PRESETS:
             report = ray_reshard.convert(original, folder / "ours", to="hf", quantize=scheme)
             worst = f"{max(report.relative_errors.values()):.1%}"
-            (name, observers), theirs = PRESETS[scheme], []
+            ours, (name, observers), theirs = perplexity(folder / "ours"), PRESETS[scheme], []
             # As ours: rows of 576 are no groups of 128.
             settings = {"group_size": 64} if scheme == "int4" else {}
-            for observer in observers:
+            for observer in () if "alone" in arguments else observers:
                 llmcompressor(
                     folder / "theirs", original, preset(name, observer=observer, **settings)
                 )
                 theirs.append(f"{perplexity(folder / 'theirs')} with `{observer}`")
-            rows.append([f"`{scheme}`", worst, perplexity(folder / "ours"), "; ".join(theirs)])
+            rows.append([f"`{scheme}`", worst, ours, "; ".join(theirs)])
     print_table(title, ["scheme", "worst relative error", "ray-reshard", "llmcompressor"], rows)
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from ray_reshard.core.arrays import BITS, Array, Shape, Tile
 from ray_reshard.core.dtypes import DType
 from ray_reshard.kernels.floats import (
+    E2M1,
     FORMATS,
     Format,
     larger,
@@ -49,7 +50,8 @@ from ray_reshard.kernels.loops import (
 
 # Adding this to a small float32 rounds it to an integer, which is then its low bits.
 _INTEGERS = np.float32(3 << 22)
-_LONG_RUN = 256
+# So many elements of 16 bits fill the vectors of an unrolled loop.
+_LONG_RUN = 128
 _SEARCHED_BLOCKS = 128
 
 
@@ -208,30 +210,58 @@ def block_maxima(
     """
     maxima = np.empty(_grid(values.shape, block), np.float32)
     width = min(block[1], values.shape[1])
-    scratch = np.empty((2, maxima.shape[1] * width), values.bits.dtype)
-    _block_maxima(values.dtype, of)(values.bits, block[0], width, maxima, scratch)
+    if block[0] == 1 and width >= _LONG_RUN:
+        _maxima_of_runs(values.dtype, of)(values.bits, width, maxima)
+    else:
+        scratch = np.empty((2, maxima.shape[1] * width), values.bits.dtype)
+        _maxima_of_blocks(values.dtype, of)(values.bits, block[0], width, maxima, scratch)
     return maxima
 
 
+def _sizing(dtype: DType, of: str) -> Callable[[Scalar], Scalar]:
+    """Return what a loop calls for the bits of a magnitude, which are ordered as it is."""
+    sign, stored = FORMATS[dtype.name].sign, BITS[dtype.size].type
+    takes_all, wanted = of == "sizes", sign * (of == "negatives")
+    return inlined(
+        lambda bits: stored(bits & sign - 1 if takes_all or stored(bits & sign) == wanted else 0)
+    )
+
+
 @compiled
-def _block_maxima(dtype: DType, of: str) -> Loop:
-    """Magnitudes are ordered as their bits are, so only the largest is widened."""
-    widen, sign, stored = widening(dtype), FORMATS[dtype.name].sign, BITS[dtype.size].type
+def _maxima_of_runs(dtype: DType, of: str) -> Loop:
+    widen, size_of, stored = widening(dtype), _sizing(dtype, of), BITS[dtype.size].type
+
+    def loop(values: Matrix, width: int, out: Matrix) -> Scalar:
+        for i in range(out.rows):
+            for block in range(out.columns):
+                bits, best = advanced(row(values, i), block * width), stored(0)
+                for j in range(smaller(width, values.columns - block * width)):
+                    best = larger(best, size_of(bits[j]))
+                row(out, i)[block] = widen(best)
+        return 0
+
+    return loop
+
+
+@compiled
+def _maxima_of_blocks(dtype: DType, of: str) -> Loop:
+    """The rows of a block are joined first. Then neighbours are, all along the row."""
+    widen, size_of, stored = widening(dtype), _sizing(dtype, of), BITS[dtype.size].type
     pair, half = BITS[2 * dtype.size].type, 8 * dtype.size
-    takes_all, wanted_sign = of == "sizes", sign * (of == "negatives")
 
     def loop(values: Matrix, height: int, width: int, out: Matrix, scratch: Matrix) -> Scalar:
         for band in range(out.rows):
             largest, spare, run = row(scratch, 0), row(scratch, 1), width
-            for j in range(scratch.columns):
+            bits = row(values, band * height)
+            for j in range(values.columns):
+                largest[j] = size_of(bits[j])
+            for j in range(values.columns, scratch.columns):
                 largest[j] = 0
-            for i in range(band * height, smaller(band * height + height, values.rows)):
+            for i in range(band * height + 1, smaller(band * height + height, values.rows)):
                 bits = row(values, i)
                 for j in range(values.columns):
-                    counts = takes_all or bits[j] & sign == wanted_sign
-                    largest[j] = larger(largest[j], stored(bits[j] & sign - 1 if counts else 0))
-            # A short run would not fill the vectors, so neighbours are joined in the whole row.
-            while run % 2 == 0 and run < _LONG_RUN:
+                    largest[j] = larger(largest[j], size_of(bits[j]))
+            while run % 2 == 0:
                 run, pairs = run // 2, viewed(largest, pair)
                 for j in range(out.columns * run):
                     spare[j] = larger(stored(pairs[j]), stored(pairs[j] >> half))
@@ -384,6 +414,7 @@ def _search(dtype: DType, scale_dtype: DType) -> Loop:
     """Blocks are turned into columns, so that each lane of a vector works on a block of its own."""
     widen, widen_scale = widening(dtype), widening(scale_dtype)
     last_code, block_bytes = FORMATS[scale_dtype.name].largest, LANES * dtype.size
+    round_to, largest = rounding_to(E2M1), np.float32(E2M1.value(E2M1.largest))
     # With the rows at constant distances, LLVM knows that they do not overlap.
     inverse, scale, errors, least, best = (n * _SEARCHED_BLOCKS for n in range(LANES, LANES + 5))
 
@@ -412,7 +443,8 @@ def _search(dtype: DType, scale_dtype: DType) -> Loop:
             for block in range(count):
                 factor, error = work[inverse + block], work[errors + block]
                 for lane in range(4):
-                    miss = _miss_of_e2m1(work[first + lane * _SEARCHED_BLOCKS + block] * factor)
+                    size = work[first + lane * _SEARCHED_BLOCKS + block] * factor
+                    miss = round_to(size, smaller(size, largest))[1] - size
                     error += miss * miss
                 work[errors + block] = error
         for block in range(count):
@@ -446,11 +478,3 @@ def _search(dtype: DType, scale_dtype: DType) -> Loop:
         return 0
 
     return loop
-
-
-@inlined
-def _miss_of_e2m1(size: Scalar) -> Scalar:
-    """Return how far a size is from the nearest E2M1. Ties need no care, so this is quick."""
-    within = smaller(size, f32(6))
-    large = larger(within, f32(1)) * f32(1 << 22)
-    return within + large - large - size

@@ -27,6 +27,7 @@ SHAPE_RECORD = "weight_shape"
 def packed_integers(bits: int, block: Shape, scales: DType, **more: Any) -> Scheme:
     count = 32 // bits
     codes, scale = Part("weight_packed", WORD, (1, count)), Part("weight_scale", scales, block)
+    more["fills_negative_range"] = bits == 4 and more.get("symmetric", True)
     return Scheme(f"int{bits}", Integer(bits), codes, scale, lanes=(*range(count),), **more)
 
 

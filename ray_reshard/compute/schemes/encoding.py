@@ -43,11 +43,8 @@ class Encode(Kernel):
             largest = factors.item() * scheme.element.largest
         else:
             global_scale = inputs[1] if scheme.global_scale else None
-            reach = block_maxima(values, block)
+            reach, below = _reach(scheme, values, block)
             largest = _require_finite(reach.max())
-            if not scheme.symmetric:
-                below = block_maxima(values, block, "negatives")
-                reach = block_maxima(values, block, "positives") / 2 + below / 2
             _write_scales(out[1], scheme, reach, global_scale)
             if scheme.search and global_scale:
                 search_scales(out[1], values, widened(global_scale).item(), *scheme.search)
@@ -84,6 +81,20 @@ class TensorScale(LargestMagnitude):
         return scale
 
 
+def _reach(scheme: Scheme, values: Tile, block: Shape) -> tuple[Array, Array]:
+    """Return what each block's largest positive code must stand for, and its least value negated.
+
+    The second counts only where there are zero points.
+    """
+    if scheme.symmetric and not scheme.fills_negative_range:
+        return (sizes := block_maxima(values, block)), sizes
+    above, below = (block_maxima(values, block, side) for side in ("positives", "negatives"))
+    if not scheme.symmetric:
+        return above / 2 + below / 2, below
+    largest = scheme.element.largest
+    return np.maximum(above, below * np.float32(largest / (largest + 1))), below
+
+
 def _require_finite(largest: float) -> float:
     if not math.isfinite(largest):
         raise UnfitValuesError(
@@ -93,7 +104,6 @@ def _require_finite(largest: float) -> float:
 
 
 def _write_scales(out: Tile, scheme: Scheme, reach: Array, global_scale: Tile | None) -> None:
-    """`reach` is how far the values of each block lie from their zero point, at most."""
     largest = scheme.element.largest
     if scheme.exponents == "mx":
         # As compressed-tensors does, a block whose mantissa reaches 1.75 takes the next power.

@@ -102,6 +102,8 @@ class Scheme:
     """It divides the other scales."""
     exponents: Literal["mx", "up"] | None = None
     """How a scale that must be a power of two is chosen."""
+    fills_negative_range: bool = False
+    """Whether scales count on the integer that has no positive twin, as -8 is among 4 bits."""
     search: tuple[int, int] | None = None
     """How many 8-bit scales below and above the plain one are tried for each block."""
     lanes: tuple[int, ...] = ()
@@ -142,8 +144,8 @@ class Scheme:
         """Return all that decides the bits, for the plan hash."""
         parts = (self.codes, self.scale, self.zero, self.index, self.global_scale)
         forms = [part and (part.dtype.name, part.per) for part in parts]
-        rules = (self.exponents, self.search, self.lanes, self.symmetric, self.zeros_less_one)
-        return self.element.name, forms, *rules
+        rules = (self.exponents, self.fills_negative_range, self.search, self.symmetric)
+        return self.element.name, forms, self.lanes, self.zeros_less_one, *rules
 
 
 @dataclass(frozen=True, slots=True)
