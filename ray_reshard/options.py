@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from ray_reshard.core.errors import UsageError
-from ray_reshard.core.sizes import parse_size
+from ray_reshard.core.units import parse_size
 
 Group = Literal["Source", "Target", "Tensors", "Safety", "Nodes", "Running"]
 Degree = Annotated[int, msgspec.Meta(ge=1)]

@@ -8,7 +8,7 @@ from ray_reshard.core import limits
 from ray_reshard.core.errors import UsageError
 from ray_reshard.model.bind import Weights
 from ray_reshard.model.degrees import ModelLayouts
-from ray_reshard.ops.repacking import repacked
+from ray_reshard.ops.packing import repacked
 from ray_reshard.options import Options
 from ray_reshard.pipeline import open_source
 from ray_reshard.report.layouts import (

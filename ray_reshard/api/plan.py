@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from ray_reshard.core.errors import UsageError
-from ray_reshard.core.sizes import KIB, parse_rate
 from ray_reshard.core.training import NO_STATE, OptimizerState
+from ray_reshard.core.units import KIB, parse_rate
 from ray_reshard.options import Options
 from ray_reshard.pipeline import Conversion, lay_out
 from ray_reshard.planner.costs import Estimate, estimate, most_copies, peak_memory

@@ -9,7 +9,7 @@ from ray_reshard.cli import options
 from ray_reshard.cli.interrupts import resumable
 from ray_reshard.cli.output import echo, echo_json, echo_table, importing
 from ray_reshard.core.errors import some_names
-from ray_reshard.core.sizes import counted, format_size
+from ray_reshard.core.units import counted, format_size
 
 if TYPE_CHECKING:
     from ray_reshard.api.plan import Plan

@@ -11,9 +11,8 @@ import msgspec
 
 from ray_reshard.cli import interrupts, options
 from ray_reshard.cli.output import echo, echo_json, importing
-from ray_reshard.core.durations import parse_duration
 from ray_reshard.core.errors import UsageError
-from ray_reshard.core.sizes import format_size
+from ray_reshard.core.units import format_size, parse_duration
 
 if TYPE_CHECKING:
     from ray_reshard.jobs.logs import JsonLines

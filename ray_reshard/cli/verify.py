@@ -6,7 +6,7 @@ import click
 
 from ray_reshard.cli import options
 from ray_reshard.cli.output import echo, echo_json, importing
-from ray_reshard.core.sizes import counted, format_size
+from ray_reshard.core.units import counted, format_size
 
 if TYPE_CHECKING:
     from ray_reshard.target.verify import Damage

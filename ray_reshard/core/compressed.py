@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ray_reshard.core.errors import DamagedCheckpointError
-from ray_reshard.core.sizes import MIB
 from ray_reshard.core.sources import Source
+from ray_reshard.core.units import MIB
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -10,7 +10,7 @@ import numpy as np
 
 from ray_reshard.core.arrays import Array, Tile
 from ray_reshard.core.dtypes import DType
-from ray_reshard.core.sizes import MIB
+from ray_reshard.core.units import MIB
 from ray_reshard.kernels.floats import (
     FLOAT32,
     FLOAT64,

@@ -16,7 +16,15 @@ from ray_reshard.core.errors import LayoutError
 from ray_reshard.core.parameter import Follower
 from ray_reshard.core.patterns import NUMBER
 from ray_reshard.core.wrappers import unwrapped
-from ray_reshard.model.family import Entry, Family, Stack, Stretch, Use, block_lineage, family_of
+from ray_reshard.model.family import (
+    Entry,
+    Family,
+    LayerStack,
+    Stretch,
+    Use,
+    block_lineage,
+    family_of,
+)
 from ray_reshard.model.formulas import Scope
 from ray_reshard.model.structure import (
     Block,
@@ -91,7 +99,7 @@ class _Builder:
                 blocks += self._layer(name, stack, inner, place, layers, layer)
         return Model(family, config, scope, self._base, tuple(stacks), tuple(blocks))
 
-    def _with_blocks(self, stack: Stack) -> Stack:
+    def _with_blocks(self, stack: LayerStack) -> LayerStack:
         if stack.like is None:
             return stack
         if (other := self._family.stacks.get(stack.like)) is None:
@@ -102,7 +110,9 @@ class _Builder:
             stack, blocks=blocks, tensors=tensors, sizes=sizes, either=other.either
         )
 
-    def _scope_of(self, stack: Stack, text: Scope, defaults: Mapping[str, Any]) -> Scope | None:
+    def _scope_of(
+        self, stack: LayerStack, text: Scope, defaults: Mapping[str, Any]
+    ) -> Scope | None:
         """A tower has its own sizes, and is not there if the config has null for it."""
         if stack.config is None:
             return text.inner(stack.sizes)
@@ -123,7 +133,7 @@ class _Builder:
                 return at
         return places[0]
 
-    def _layers(self, name: str, stack: Stack, scope: Scope, prefix: str) -> Layers:
+    def _layers(self, name: str, stack: LayerStack, scope: Scope, prefix: str) -> Layers:
         stated, extra = scope.size(stack.count), scope.size(stack.extra) or 0
         seen = max(self._numbers[prefix], default=-1) + 1 if self._sees else 1
         count = seen if stated is None else stated
@@ -134,7 +144,7 @@ class _Builder:
     def _layer(
         self,
         name: str,
-        stack: Stack,
+        stack: LayerStack,
         scope: Scope,
         at: str,
         layers: Layers | None,
@@ -166,7 +176,7 @@ class _Builder:
         )
 
     def _blocks(
-        self, stack: Stack, outer: Scope, flags: dict[str, bool], blank: Block
+        self, stack: LayerStack, outer: Scope, flags: dict[str, bool], blank: Block
     ) -> Iterator[Block]:
         claimed: set[str] = set()
         own = {} if blank.layer is None else {"layer": blank.layer}
@@ -208,7 +218,7 @@ class _Builder:
 
     def _block(
         self,
-        stack: Stack,
+        stack: LayerStack,
         use: Use,
         scope: Scope,
         at: str,

@@ -17,9 +17,8 @@ from ray_reshard.model.naming import Match, recognise, type_of, with_memory_name
 from ray_reshard.model.saving import as_saved
 from ray_reshard.model.spec import class_like
 from ray_reshard.model.table import TIE, Submodel, find_type
-from ray_reshard.ops.changes import renamed
+from ray_reshard.ops.changes import renamed, without
 from ray_reshard.ops.config import is_described_as_quantised, unquantised, with_config
-from ray_reshard.ops.selection import without
 from ray_reshard.sharding.scales import quantization_settings
 
 log = logging.getLogger(__name__)

@@ -86,7 +86,7 @@ class Use(Strict, frozen=True, rename={"block": "is"}):
         check(self.when, *self.sizes.values())
 
 
-class Stack(Strict, frozen=True):
+class LayerStack(Strict, frozen=True):
     """Blocks that repeat `count` times, or stand once if `at` has no `{layer}`."""
 
     at: str | list[str] = ""
@@ -123,7 +123,7 @@ class Family(Strict, frozen=True):
 
     name: str
     lineage: list[str]
-    stacks: dict[str, Stack | None]
+    stacks: dict[str, LayerStack | None]
     config: str | None = None
     defaults: dict[str, Any] = {}
     prefix: str | list[str] = ""

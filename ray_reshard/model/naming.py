@@ -14,10 +14,9 @@ from ray_reshard.model.family import family_of
 from ray_reshard.model.spec import Config, Op, Spec, moved, operands, spec_of_type
 from ray_reshard.model.table import ModelType, find_type, loaded_names
 from ray_reshard.model.templates import Index, Lookup, filled, with_variables
-from ray_reshard.ops.apply import apply
+from ray_reshard.ops.apply import apply, untie
 from ray_reshard.ops.changes import Changes, changed, renamed, with_branch_names, with_states
 from ray_reshard.ops.spec import Rename, Transform, Transpose, Untie, parse_transforms
-from ray_reshard.ops.tying import untie
 
 _LONG_NUMBER = re.compile(r"\.\d\d")
 _DEEPEST_WRAPPER = 12

@@ -29,8 +29,7 @@ from ray_reshard.model.naming import (
     without_inner_wrappers,
 )
 from ray_reshard.ops.apply import apply
-from ray_reshard.ops.changes import renamed
-from ray_reshard.ops.selection import without
+from ray_reshard.ops.changes import renamed, without
 from ray_reshard.ops.spec import Tie
 from ray_reshard.ops.vocabulary import with_vocabulary, without_padding
 

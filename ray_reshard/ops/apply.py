@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from ray_reshard.core.checkpoint import Checkpoint
+from ray_reshard.core.checkpoint import Checkpoint, Comparison
 from ray_reshard.core.errors import LayoutError, some_names
 from ray_reshard.core.patterns import pattern
-from ray_reshard.ops import casting, fusing, rotary, shaping, shifting, spec, tying
+from ray_reshard.ops import casting, fusing, rotary, shaping, shifting, spec
 from ray_reshard.ops.changes import (
     Changes,
     Tensors,
@@ -16,10 +16,10 @@ from ray_reshard.ops.changes import (
     replaced_by,
     with_branch_names,
     with_states,
+    without,
 )
 from ray_reshard.ops.config import with_config
-from ray_reshard.ops.selection import without
-from ray_reshard.ops.spec import MapStep, Transform
+from ray_reshard.ops.spec import MapStep, Tie, Transform, Untie
 from ray_reshard.sharding.scales import configured_block
 
 log = logging.getLogger(__name__)
@@ -102,9 +102,9 @@ def _run(step: MapStep, checkpoint: Checkpoint, tensors: Tensors) -> Changes:
         case spec.Pad() | spec.Trim():
             return shaping.resize(step, tensors)
         case spec.Tie():
-            return tying.tie(step, tensors, checkpoint)
+            return tie(step, tensors, checkpoint)
         case spec.Untie():
-            return tying.untie(step, tensors)
+            return untie(step, tensors)
         case spec.Rotary():
             return rotary.rotary(step, tensors, configured_block(checkpoint.config))
         case spec.Shift():
@@ -135,3 +135,32 @@ def _restate_config(checkpoint: Checkpoint, step: Transform, changes: Changes) -
     if isinstance(step, spec.Cast) and changes.keys() >= set(casting.castable(tensors, tensors)):
         return casting.with_dtype_in_config(checkpoint, casting.parse_dtype(step.dtype))
     return checkpoint
+
+
+def tie(step: Tie, tensors: Tensors, checkpoint: Checkpoint) -> Changes:
+    """Drop each copy, and add to the checkpoint's comparisons the proof that it is one."""
+    changes: Changes = {}
+    for name, captures in pattern(step.copy).find(tensors):
+        copy, original_name = tensors[name], pattern(step.original).fill(captures)
+        original = tensors.get(original_name)
+        if original_name == name:
+            continue
+        changes[name] = {} if original else {original_name: copy}
+        if original is None or original.has_same_pieces(copy):
+            continue
+        problem = (
+            f"Tensors {name!r} and {original_name!r} of {checkpoint.url} should be tied, but they "
+            "differ, so neither can be dropped. If they were trained apart, set "
+            "tie_word_embeddings to false in config.json, or remove the 'tie'."
+        )
+        if (original.shape, original.dtype) != (copy.shape, copy.dtype):
+            raise LayoutError(problem)
+        checkpoint.comparisons.append(Comparison(original, copy, problem))
+    return changes
+
+
+def untie(step: Untie, tensors: Tensors) -> Changes:
+    return {
+        name: {name: tensors[name], pattern(step.copy).fill(captures): tensors[name]}
+        for name, captures in pattern(step.original).find(tensors)
+    }

@@ -1,32 +1,34 @@
-"""Joining parallel branches into one tensor, and splitting them back, followers included."""
+"""Joining parallel branches into one tensor and splitting them back, with biases and scales."""
 
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from ray_reshard.core import remap
-from ray_reshard.core.arrays import Shape
+from ray_reshard.core.arrays import Shape, Tile
 from ray_reshard.core.box import replaced
 from ray_reshard.core.checkpoint import Checkpoint
+from ray_reshard.core.computed import Identity, Input, Kernel, Output, compute
 from ray_reshard.core.errors import LayoutError, some_names
 from ray_reshard.core.parameter import Follower, Parameters
 from ray_reshard.core.patterns import pattern
 from ray_reshard.core.tensor import Fusion, Tensor
 from ray_reshard.ops.changes import Changes, Tensors, axis_of
 from ray_reshard.ops.spec import Deinterleave, Fuse, Interleave, Split
-from ray_reshard.ops.weaving import is_worth_weaving, woven
 from ray_reshard.sharding.scales import block_length, configured_block
 
 log = logging.getLogger(__name__)
+
+_MANY_ROWS = 64
 
 
 def _joined(step: Fuse, branches: Tensors, axis: int, checkpoint: Checkpoint) -> Tensor:
     """Join tensors so that each of `groups` groups has its share of every one."""
     parts, groups = list(branches.values()), step.groups
     sizes = tuple(part.shape[axis] for part in parts)
-    if isinstance(step, Interleave) and is_worth_weaving(parts, axis, groups):
-        joined = woven(checkpoint, next(iter(branches)), parts)
+    if isinstance(step, Interleave) and _is_worth_computing(parts, axis, groups):
+        joined = _interleaved(checkpoint, next(iter(branches)), parts)
     elif isinstance(step, Interleave):
         joined = remap.concatenate([_grouped(part, axis, groups) for part in parts], axis + 1)
         joined = remap.reshape(joined, replaced(parts[0].shape, axis, sum(sizes)))
@@ -210,3 +212,36 @@ def _cannot_follow(name: str, shape: Shape, weight: Shape, fusion: Fusion) -> La
         "row, or for each whole block, of every section. Leave the branches as they are stored, "
         "or --dequantize."
     )
+
+
+def _is_worth_computing(parts: Sequence[Tensor], axis: int, groups: int) -> bool:
+    alike = all(part.shape[axis] == groups and part.ndim <= 2 for part in parts)
+    return alike and axis == 0 and groups >= _MANY_ROWS
+
+
+def _interleaved(checkpoint: Checkpoint, name: str, parts: Sequence[Tensor]) -> Tensor:
+    """Take rows from the parts in turn, where pieces would have to name each single row."""
+    first, count = parts[0], len(parts)
+    length, *rest = first.shape
+    if rest:
+        grid, per = (count * length, *rest), (count, 1)
+    else:
+        grid, per = (1, count * length), (1, count)
+    inputs = [Input(part if rest else remap.reshape(part, (1, length)), per) for part in parts]
+    function = _Interleave(per.index(count))
+    (made,) = compute(checkpoint, name, function, grid, inputs, [Output(first.dtype)], per)
+    return remap.reshape(made, (count * length, *rest))
+
+
+@dataclass(frozen=True, slots=True)
+class _Interleave(Kernel):
+    axis: int
+
+    @property
+    def identity(self) -> Identity:
+        return "interleave", 1, self.axis
+
+    def __call__(self, origin: Shape, inputs: Sequence[Tile], out: Sequence[Tile]) -> None:
+        turns = out[0].bits.T if self.axis else out[0].bits
+        for turn, (bits, _) in enumerate(inputs):
+            turns[turn :: len(inputs)] = bits.T if self.axis else bits

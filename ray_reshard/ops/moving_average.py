@@ -30,9 +30,8 @@ from ray_reshard.core.sources import ZEROS
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.core.training import role_of
 from ray_reshard.core.wrappers import is_training_state, unwrapped
-from ray_reshard.ops.changes import renamed
+from ray_reshard.ops.changes import renamed, without
 from ray_reshard.ops.resuming import without_values
-from ray_reshard.ops.selection import without
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,6 @@ from ray_reshard.core.arrays import distinct
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.errors import some_names
 from ray_reshard.core.optimizer import MASTER
-from ray_reshard.core.sizes import counted
 from ray_reshard.core.sources import ZEROS
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.core.training import (
@@ -24,9 +23,9 @@ from ray_reshard.core.training import (
     state_would_be_lost,
     usual_step,
 )
+from ray_reshard.core.units import counted
 from ray_reshard.core.wrappers import is_training_state
-from ray_reshard.ops.changes import renamed
-from ray_reshard.ops.selection import without
+from ray_reshard.ops.changes import renamed, without
 
 Moments = dict[str, dict[str, Tensor]]
 """By parameter and kind."""

@@ -16,8 +16,8 @@ import numpy as np
 
 from ray_reshard.core.arrays import Ints, Mask, distinct, expand, ints
 from ray_reshard.core.dtypes import SIZE_BY_CODE
-from ray_reshard.core.sizes import KIB, MIB
 from ray_reshard.core.tensor import Pieces, Tensor
+from ray_reshard.core.units import KIB, MIB
 from ray_reshard.planner.copies import Copies
 from ray_reshard.planner.matching import Regions
 from ray_reshard.planner.parts import Floats, Parts

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from ray_reshard.core.errors import UsageError
-from ray_reshard.core.sizes import GIB, KIB, MIB, format_size
+from ray_reshard.core.units import GIB, KIB, MIB, format_size
 
 DEFAULT_MEMORY = 256 * MIB
 LEAST_MEMORY = 64 * KIB

@@ -7,8 +7,8 @@ import numpy as np
 
 from ray_reshard.core.compressed import Compressed
 from ray_reshard.core.computed import Computation, sources_of
-from ray_reshard.core.sizes import GIB, KIB
 from ray_reshard.core.sources import MemorySource, Source
+from ray_reshard.core.units import GIB, KIB
 from ray_reshard.planner.buffers import LEAST_MEMORY, Buffers
 from ray_reshard.planner.reads import Traffic
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.computed import Computation, Reduction
-from ray_reshard.core.sizes import GIB, KIB, MIB
 from ray_reshard.core.sources import Source
 from ray_reshard.core.tensor import Pieces
+from ray_reshard.core.units import GIB, KIB, MIB
 from ray_reshard.planner.bands import memory_for_small_pieces
 from ray_reshard.planner.buffers import Buffers
 from ray_reshard.planner.compressed import any_compressed, stored_reads

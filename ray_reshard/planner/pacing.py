@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ray_reshard.core.sizes import GIB, KIB, MIB
+from ray_reshard.core.units import GIB, KIB, MIB
 from ray_reshard.planner.bands import MANY_PIECES, SmallPieces
 from ray_reshard.planner.buffers import Buffers
 from ray_reshard.planner.compressed import any_compressed, memory_for_chunks

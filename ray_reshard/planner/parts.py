@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from ray_reshard.core.arrays import Ints, Mask, expand, ints
 from ray_reshard.core.computed import Computation, sources_of
-from ray_reshard.core.sizes import MIB
 from ray_reshard.core.sources import Source
+from ray_reshard.core.units import MIB
 from ray_reshard.planner.segments import LITERAL, Segments, address, offset_of, overlaps
 
 Floats = NDArray[np.float64]

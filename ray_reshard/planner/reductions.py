@@ -9,8 +9,8 @@ from ray_reshard.core.arrays import Ints
 from ray_reshard.core.box import Box
 from ray_reshard.core.computed import Computation, Reduction, sources_of, with_inputs
 from ray_reshard.core.shard import FileImage, Selection, Shard
-from ray_reshard.core.sizes import MIB
 from ray_reshard.core.sources import Source
+from ray_reshard.core.units import MIB
 from ray_reshard.planner.buffers import Buffers
 from ray_reshard.planner.compressed import any_compressed, memory_for_chunks, stored_reads
 from ray_reshard.planner.fills import Fill, plan_fill

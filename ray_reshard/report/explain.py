@@ -8,7 +8,7 @@ from itertools import groupby
 from ray_reshard.core.arrays import Shape
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.placement import Placement
-from ray_reshard.core.sizes import counted, format_size
+from ray_reshard.core.units import counted, format_size
 from ray_reshard.report.groups import Group, group_tensors
 from ray_reshard.sharding.arrangement import Arrangement
 from ray_reshard.sharding.collectives import CollectiveStep, Steps, redistribute, total_bytes

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from ray_reshard.core.arrays import Ints
 from ray_reshard.core.checkpoint import Checkpoint
-from ray_reshard.core.sizes import counted, format_size
+from ray_reshard.core.units import counted, format_size
 from ray_reshard.planner.segments import overlaps
 from ray_reshard.report.explain import Explanation, explain_group, rank_list, step_row
 from ray_reshard.report.groups import Change, group_tensors

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ray_reshard.core.arrays import Ints, ints
 from ray_reshard.core.errors import DamagedCheckpointError
-from ray_reshard.core.sizes import KIB, MIB
+from ray_reshard.core.units import KIB, MIB
 from ray_reshard.planner.segments import Segments, file_of, offset_of
 from ray_reshard.runtime import parquet
 from ray_reshard.runtime.locality import nodes_of

@@ -13,8 +13,8 @@ from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.dtypes import DType
 from ray_reshard.core.errors import DamagedCheckpointError
 from ray_reshard.core.shard import FileImage, Selection, Shard
-from ray_reshard.core.sizes import MIB
 from ray_reshard.core.tensor import Tensor
+from ray_reshard.core.units import MIB
 from ray_reshard.planner.buffers import LEAST_MEMORY, Buffers
 from ray_reshard.planner.compressed import any_compressed, joined, memory_for_chunks
 from ray_reshard.planner.tasks import Pace, Planner, Task

@@ -19,7 +19,7 @@ from ray_reshard.core.computed import (
 )
 from ray_reshard.core.dtypes import DTYPES
 from ray_reshard.core.errors import DamagedCheckpointError
-from ray_reshard.core.sizes import MIB
+from ray_reshard.core.units import MIB
 from ray_reshard.planner.copies import Copy
 from ray_reshard.planner.fills import KEPT, Fill, Visits
 from ray_reshard.planner.tasks import Task

@@ -14,8 +14,8 @@ import numpy as np
 from ray_reshard.core.compressed import Compressed, Decoder
 from ray_reshard.core.dtypes import SIZE_BY_CODE
 from ray_reshard.core.errors import StorageError
-from ray_reshard.core.sizes import MIB
 from ray_reshard.core.sources import MemorySource, Reader, Source
+from ray_reshard.core.units import MIB
 from ray_reshard.planner.compressed import any_compressed, chunks_behind, reaches, request_size
 from ray_reshard.planner.reads import Traffic
 from ray_reshard.planner.segments import file_of, offset_of

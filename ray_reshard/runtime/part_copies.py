@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 
 from ray_reshard.core.arrays import Ints, Mask
-from ray_reshard.core.sizes import GIB, KIB, MIB
+from ray_reshard.core.units import GIB, KIB, MIB
 from ray_reshard.planner.parts import Parts
 from ray_reshard.planner.reads import Traffic
 from ray_reshard.planner.segments import file_of

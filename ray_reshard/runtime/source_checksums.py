@@ -17,9 +17,9 @@ from ray_reshard.core.arrays import Ints
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.computed import sources_of, with_inputs
 from ray_reshard.core.errors import DamagedCheckpointError, StorageError, some_names
-from ray_reshard.core.sizes import KIB, MIB
 from ray_reshard.core.sources import ZEROS, Source
 from ray_reshard.core.tensor import Tensor
+from ray_reshard.core.units import KIB, MIB
 from ray_reshard.runtime import checksums
 from ray_reshard.runtime.checksums import Checksums, differing_rows
 from ray_reshard.runtime.resources import Resources

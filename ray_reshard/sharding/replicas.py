@@ -10,9 +10,9 @@ from ray_reshard.core.box import Box
 from ray_reshard.core.checkpoint import Checkpoint, Comparison
 from ray_reshard.core.computed import Computation, sources_of, with_inputs
 from ray_reshard.core.dtypes import DTYPES
-from ray_reshard.core.sizes import KIB, MIB
 from ray_reshard.core.sources import ZEROS
 from ray_reshard.core.tensor import Pieces, Tensor
+from ray_reshard.core.units import KIB, MIB
 
 _WHOLE_BYTES, _SAMPLE_BYTES = MIB, 8 * KIB
 

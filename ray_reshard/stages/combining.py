@@ -12,8 +12,8 @@ from ray_reshard.core.wrappers import is_training_state
 from ray_reshard.frameworks.framework import Request
 from ray_reshard.model.bind import Weights
 from ray_reshard.ops.casting import parse_dtype
+from ray_reshard.ops.changes import without
 from ray_reshard.ops.config import computing_differences
-from ray_reshard.ops.selection import without
 
 if TYPE_CHECKING:
     from ray_reshard.stages.merging import Trained

@@ -20,8 +20,8 @@ from ray_reshard.model.reconcile import with_transformed_counts
 from ray_reshard.ops import lora
 from ray_reshard.ops.apply import apply
 from ray_reshard.ops.casting import cast_checkpoint, parse_dtype
+from ray_reshard.ops.changes import select
 from ray_reshard.ops.config import with_config
-from ray_reshard.ops.selection import select
 from ray_reshard.ops.spec import Transform, parse_transforms
 from ray_reshard.sharding.rules import RuleLayout
 from ray_reshard.stages.importing import from_framework_names, naming_of

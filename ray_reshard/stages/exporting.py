@@ -9,7 +9,7 @@ from ray_reshard.model.bind import Weights
 from ray_reshard.model.check import fitted
 from ray_reshard.model.degrees import ModelLayouts
 from ray_reshard.model.placing import Places
-from ray_reshard.ops.repacking import repacked
+from ray_reshard.ops.packing import repacked
 from ray_reshard.sharding.arrangement import Arrangement
 from ray_reshard.sharding.rules import storage_layout
 

@@ -57,7 +57,7 @@ from ray_reshard.frameworks.registry import (
 )
 from ray_reshard.sharding.arrangement import Layout
 from ray_reshard.sharding.rules import RuleLayout
-from ray_reshard.stages.source_layout import read_bare
+from ray_reshard.stages.reading import read_bare
 from ray_reshard.storage.folder import Folder
 from ray_reshard.storage.state import FOLDER, TargetState, unfinished, unfinished_run
 from ray_reshard.storage.store import Store, StoredFile

@@ -22,8 +22,7 @@ from ray_reshard.model.bind import Weights
 from ray_reshard.model.naming import recognise, type_of, with_file_names, with_memory_names
 from ray_reshard.model.spec import Spec, spec_of_type
 from ray_reshard.model.structure import Model
-from ray_reshard.ops.changes import renamed
-from ray_reshard.ops.selection import without
+from ray_reshard.ops.changes import renamed, without
 
 log = logging.getLogger(__name__)
 

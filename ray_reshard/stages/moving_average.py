@@ -19,7 +19,7 @@ from ray_reshard.core.wrappers import is_training_state
 from ray_reshard.frameworks.framework import Request
 from ray_reshard.model.family import family_of
 from ray_reshard.ops import moving_average as averages
-from ray_reshard.ops.selection import select, without
+from ray_reshard.ops.changes import select, without
 from ray_reshard.options import Options
 from ray_reshard.sharding.rules import RuleLayout
 from ray_reshard.stages import editing

@@ -14,16 +14,16 @@ from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.errors import some_names
 from ray_reshard.core.optimizer import average_prefix, cannot_follow, is_optimizers
 from ray_reshard.core.patterns import FirstMatch
-from ray_reshard.core.sizes import counted
 from ray_reshard.core.sources import ZEROS
 from ray_reshard.core.training import NO_STATE, OptimizerState, Run, state_would_be_lost
+from ray_reshard.core.units import counted
 from ray_reshard.frameworks.framework import Request, load
 from ray_reshard.frameworks.registry import FRAMEWORKS
 from ray_reshard.model.bind import Weights
 from ray_reshard.model.family import family_of
 from ray_reshard.model.naming import type_of
+from ray_reshard.ops.changes import without
 from ray_reshard.ops.resuming import without_values
-from ray_reshard.ops.selection import without
 from ray_reshard.sharding.arrangement import Arrangement
 from ray_reshard.stages.importing import naming_of
 

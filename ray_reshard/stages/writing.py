@@ -10,11 +10,10 @@ from ray_reshard.core import limits
 from ray_reshard.core.arrays import Shape
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.errors import UnsupportedError, UsageError, some_names
-from ray_reshard.core.limits import MAX_FILE_BYTES
-from ray_reshard.core.machine import usable_memory
+from ray_reshard.core.limits import MAX_FILE_BYTES, usable_memory
 from ray_reshard.core.placement import Placement
 from ray_reshard.core.shard import FileImage, Shard
-from ray_reshard.core.sizes import KIB, format_size
+from ray_reshard.core.units import KIB, format_size
 from ray_reshard.frameworks.framework import Writer
 from ray_reshard.frameworks.native import manifest, notes
 from ray_reshard.sharding.arrangement import Arrangement

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
 from ray_reshard.core.errors import StorageError
-from ray_reshard.core.sizes import format_size
+from ray_reshard.core.units import format_size
 from ray_reshard.storage.store import Listing, Privacy, Store, StoredFile
 
 _THIS_PROCESS = os.urandom(8)

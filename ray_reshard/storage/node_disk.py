@@ -10,8 +10,8 @@ import numpy as np
 import xxhash
 
 from ray_reshard.core.errors import StorageError
-from ray_reshard.core.sizes import MIB
 from ray_reshard.core.sources import Reader, Rows
+from ray_reshard.core.units import MIB
 from ray_reshard.storage.claims import FileLock
 from ray_reshard.storage.local import LocalStore
 from ray_reshard.storage.store import Privacy, StoredFile

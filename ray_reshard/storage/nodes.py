@@ -9,8 +9,8 @@ from functools import reduce
 from typing import Any
 
 from ray_reshard.core.errors import DamagedCheckpointError, ReshardError, UsageError
-from ray_reshard.core.sizes import MIB
 from ray_reshard.core.sources import Reader, Rows
+from ray_reshard.core.units import MIB
 from ray_reshard.storage import node_disk
 from ray_reshard.storage.node_disk import (
     Disk,

@@ -13,8 +13,8 @@ from functools import wraps
 from typing import TYPE_CHECKING, ParamSpec, TypeVar, cast
 
 from ray_reshard.core import stopping
-from ray_reshard.core.durations import Duration, format_duration, parse_duration
 from ray_reshard.core.errors import StorageError, TransientStorageError
+from ray_reshard.core.units import Duration, format_duration, parse_duration
 
 if TYPE_CHECKING:
     from ray_reshard.storage.attempt import Attempt

@@ -11,7 +11,7 @@ from msgspec import structs
 
 from ray_reshard.core.dtypes import BYTE
 from ray_reshard.core.errors import ReshardError, TargetError, some_names
-from ray_reshard.core.sizes import MIB
+from ray_reshard.core.units import MIB
 from ray_reshard.frameworks.framework import Writer
 from ray_reshard.options import Options
 from ray_reshard.pipeline import Conversion

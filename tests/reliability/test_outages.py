@@ -11,9 +11,9 @@ from click.testing import CliRunner
 import ray_reshard
 from ray_reshard import ReshardError
 from ray_reshard.cli.main import program
-from ray_reshard.core.durations import format_duration, parse_duration
 from ray_reshard.core.errors import TransientStorageError, UsageError
 from ray_reshard.core.stopping import Pool
+from ray_reshard.core.units import format_duration, parse_duration
 from ray_reshard.jobs.job import read_job
 from ray_reshard.storage import retries
 from ray_reshard.storage.retries import Retrier, RetryBudget

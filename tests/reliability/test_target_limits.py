@@ -5,7 +5,7 @@ import pytest
 
 import ray_reshard
 from ray_reshard.core import limits
-from ray_reshard.core.sizes import GIB
+from ray_reshard.core.units import GIB
 from ray_reshard.frameworks.registry import WRITERS
 from tests.support.outcomes import refusal
 from tests.support.tensors import save_file

@@ -7,9 +7,9 @@ from typing import Any
 from ray_reshard.containers.pickles.objects import Instance
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.dtypes import BY_NAME
-from ray_reshard.core.sizes import counted
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.core.training import state_would_be_lost
+from ray_reshard.core.units import counted
 from ray_reshard.frameworks.megatron import (
     flags,
     optimizer,
@@ -21,9 +21,8 @@ from ray_reshard.frameworks.megatron import (
 from ray_reshard.frameworks.megatron import keys as megatron
 from ray_reshard.frameworks.megatron.common import KEPT_ARGUMENTS, namespace, with_common
 from ray_reshard.frameworks.megatron.keys import ARGUMENTS, COMMON_FILE, OBJECT_MARK, Key
-from ray_reshard.ops.changes import renamed
+from ray_reshard.ops.changes import renamed, without
 from ray_reshard.ops.resuming import TrainingState
-from ray_reshard.ops.selection import without
 
 KEY_OPTIONS = ("non_homogeneous_layers", "singleton_local_shards")
 _DEGREES = {"tp": "tensor", "pp": "pipeline", "ep": "expert"}

@@ -19,8 +19,8 @@ from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.dtypes import BY_NAME, DType
 from ray_reshard.core.errors import UnsupportedError, some_names
 from ray_reshard.core.shard import FileImage, Shard
-from ray_reshard.core.sizes import MIB
 from ray_reshard.core.tensor import Tensor
+from ray_reshard.core.units import MIB
 from ray_reshard.frameworks.orbax import (
     COMMITTED,
     MANIFEST,

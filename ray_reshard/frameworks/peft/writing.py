@@ -14,7 +14,7 @@ from ray_reshard.core.errors import UnsupportedError, some_names
 from ray_reshard.core.shard import FileImage
 from ray_reshard.frameworks.framework import Request
 from ray_reshard.model.bind import Weights
-from ray_reshard.ops.selection import without
+from ray_reshard.ops.changes import without
 from ray_reshard.sharding.arrangement import Arrangement
 
 log = logging.getLogger(__name__)

@@ -9,10 +9,9 @@ from ray_reshard.core.errors import UnsupportedError
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.core.training import ADAM
 from ray_reshard.frameworks.pytorch.optimizer import as_state_dict
-from ray_reshard.ops.changes import renamed
+from ray_reshard.ops.changes import renamed, without
 from ray_reshard.ops.moving_average import averages_in, decay_of
 from ray_reshard.ops.resuming import Moments, TrainingState, groups_in_words
-from ray_reshard.ops.selection import without
 
 _OWN = "train_state.ntokens_seen"
 _USUAL_DECAY = 0.999

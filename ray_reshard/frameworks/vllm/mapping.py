@@ -23,7 +23,7 @@ from ray_reshard.model.forms import with_branches
 from ray_reshard.model.placing import Places
 from ray_reshard.model.structure import Model
 from ray_reshard.ops.apply import apply
-from ray_reshard.ops.selection import without
+from ray_reshard.ops.changes import without
 from ray_reshard.ops.spec import Drop, Rename
 from ray_reshard.sharding.arrangement import Arrangement
 

@@ -1,7 +1,7 @@
 import pytest
 
 from ray_reshard.core.errors import UsageError
-from ray_reshard.core.sizes import parse_size
+from ray_reshard.core.units import parse_size
 
 
 @pytest.mark.parametrize(
