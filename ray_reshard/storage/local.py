@@ -94,7 +94,7 @@ class LocalStore(Store):
         group = status.st_gid if inherits else os.getegid()
         return self.kept.umask | (0 if self.kept.groups == {group} else 0o070)
 
-    def create(self, path: str, flags: int) -> int:
+    def create(self, path: str, flags: int = os.O_WRONLY | os.O_CREAT | os.O_TRUNC) -> int:
         """Open a new file, which is as private as it will stay from its first moment."""
         self.make_folder(folder := os.path.dirname(path))
         return os.open(path, flags, 0o666 & ~self.umask_in(folder))
@@ -161,11 +161,11 @@ class LocalStore(Store):
 
     def put(self, url: str, data: bytes) -> None:
         with reporting("write", url):
-            with open(f"{url}.partial", "wb", opener=self.create) as file:
+            with os.fdopen(self.create(partial := f"{url}.partial"), "wb") as file:
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
-            os.replace(file.name, url)
+            os.replace(partial, url)
             _sync_folder(os.path.dirname(url))
 
     def delete(self, url: str) -> None:
@@ -204,7 +204,7 @@ class LocalStore(Store):
             )
 
     def begin(self, url: str, size: int, staging_url: str) -> "_StagedFile":
-        with reporting("write", staging_url), open(staging_url, "wb", opener=self.create) as file:
+        with reporting("write", staging_url), os.fdopen(self.create(staging_url), "wb") as file:
             file.truncate(size)
         return self.resume(url, staging_url)
 

@@ -31,7 +31,7 @@ from ray_reshard.runtime.progress import Timings
 from ray_reshard.runtime.resources import Resources
 from ray_reshard.runtime.source_checksums import check_receipts
 from ray_reshard.sharding.replicas import replica_comparisons
-from ray_reshard.storage.claims import Claim
+from ray_reshard.storage.claims import Claim, FileLock
 from ray_reshard.storage.local import LocalStore
 from ray_reshard.storage.retries import give_up_soon_if_interrupted
 from ray_reshard.storage.state import (
@@ -46,7 +46,7 @@ from ray_reshard.storage.state import (
     unfinished_run,
 )
 from ray_reshard.target import staging
-from ray_reshard.target.folder import Target, confirm, taken_over
+from ray_reshard.target.folder import Target, Unguarded, confirm, taken_over
 from ray_reshard.target.staging import Journal, read_entries
 from ray_reshard.target.verify import gives_entries, stamp_of
 
@@ -253,7 +253,8 @@ def check_only(work: PlannedRun, checks: Collection[str], resources: Resources) 
 def clear(target: Target, run: RunRecord, old: OldFiles, claim: Claim) -> RunRecord:
     """Remove the old checkpoint. From then on, every file under a new name is new."""
     confirm(claim, target)
-    _require_own_record(target, run)
+    if isinstance(claim, FileLock | Unguarded):  # A lease has just been read back.
+        _require_own_record(target, run)
     if old and run.stage != "placing":
         paths = [*old.markers, *old.others]
         staging.record(target, replace(run, stage="clearing", old=paths))

@@ -78,7 +78,7 @@ def finished_receipt(store: Store, url: str) -> Receipt | None:
     return state.receipt
 
 
-class _Unguarded:
+class Unguarded:
     """The claim on a store that has neither locks nor conditional writes."""
 
     lost = False
@@ -118,7 +118,7 @@ def _acquire(target: Target) -> Claim:
             if error.status != 501:
                 raise
         log.warning("%s has no conditional writes. Start no second run on it.", target.url)
-    return _Unguarded()
+    return Unguarded()
 
 
 def confirm(claim: Claim, target: Target) -> None:

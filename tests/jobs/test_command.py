@@ -143,7 +143,7 @@ def test_retries_are_counted(tmp_path, s3, link):
     assert (report.converted, report.retries) == (1, 2)
 
 
-def test_skipping_a_step_asks_nothing_of_its_source(tmp_path, s3, link):
+def test_skipping_a_step_takes_one_listing_of_it(tmp_path, s3, link):
     save_steps(tmp_path, 1, 2)
     source = s3.upload(tmp_path / "runs", "runs") + "/step_{step}"
     storage = {"endpoint_url": link.endpoint}
@@ -151,7 +151,7 @@ def test_skipping_a_step_asks_nothing_of_its_source(tmp_path, s3, link):
     assert run_job(job).converted == 2
     link.requests.clear()
     assert run_job(job).skipped == 2
-    assert len(link.requests) == 1
+    assert ["list-type" in request.target for request in link.requests] == [True] * 3
 
 
 def test_no_output_holds_a_secret(tmp_path, s3):
