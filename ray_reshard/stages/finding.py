@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -9,11 +10,12 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from ray_reshard.containers.layout_files import read_rule_layout
-from ray_reshard.containers.merge import joining
+from ray_reshard.containers.merge import adopt, joining
 from ray_reshard.containers.options import ReadOptions
 from ray_reshard.core.checkpoint import CONFIG, Checkpoint, Comparison
 from ray_reshard.core.coverage import prove_complete
 from ray_reshard.core.errors import (
+    DamagedCheckpointError,
     IncompleteCheckpointError,
     ReshardError,
     StorageError,
@@ -57,7 +59,6 @@ from ray_reshard.frameworks.registry import (
 )
 from ray_reshard.sharding.arrangement import Layout
 from ray_reshard.sharding.rules import RuleLayout
-from ray_reshard.stages.reading import read_bare
 from ray_reshard.storage.folder import Folder
 from ray_reshard.storage.state import FOLDER, TargetState, unfinished, unfinished_run
 from ray_reshard.storage.store import Store, StoredFile
@@ -367,3 +368,44 @@ def _without_warnings() -> Iterator[None]:
         yield
     finally:
         logger.setLevel(level)
+
+
+def read_bare(folder: Folder, layout: RuleLayout) -> Checkpoint:
+    files = _files_by_rank(folder, layout)
+    parts = folder.store.map(_read, files)
+    checkpoint = Checkpoint(parts[0].format, folder.url, mesh=layout.mesh)
+    ranks = [adopt(checkpoint, part) for part in parts]
+    tensors, placements = layout.join_ranks(ranks, lambda r: files[r].url)
+    return replace(checkpoint, tensors=tensors, placements=placements)
+
+
+def _read(file: StoredFile) -> Checkpoint:
+    reader = file_reader(file.name)
+    assert reader is not None
+    return reader.read(file)
+
+
+def _files_by_rank(folder: Folder, layout: RuleLayout) -> list[StoredFile]:
+    by_rank: defaultdict[int, list[StoredFile]] = defaultdict(list)
+    for name, file in folder.files.items():
+        numbers = re.findall(r"\d+", name.rpartition(".")[0])
+        if numbers and file_reader(name) and not name.startswith("."):
+            by_rank[int(numbers[-1])].append(file)
+    for rank, files in sorted(by_rank.items()):
+        if len(files) > 1:
+            raise UnsupportedError(
+                f"{some_names([file.name for file in files])} in {folder.url} are all rank {rank}: "
+                "a file's rank is the last number in its name. Keep one file per rank there."
+            )
+    count = layout.mesh.size
+    missing = [rank for rank in range(count) if rank not in by_rank]
+    extra = [files[0].name for rank, files in sorted(by_rank.items()) if rank >= count]
+    if missing or extra:
+        faults = [f"has no file for rank {some_names(missing)}"] if missing else []
+        faults += [f"also holds {some_names(extra)}"] if extra else []
+        raise (DamagedCheckpointError if extra else IncompleteCheckpointError)(
+            f"{layout.origin} describes ranks 0 to {count - 1}, but {folder.url} "
+            f"{' and '.join(faults)}. A file's rank is the last number in its name. "
+            "Fetch what is missing, or correct the mesh."
+        )
+    return [by_rank[rank][0] for rank in range(count)]

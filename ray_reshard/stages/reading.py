@@ -2,30 +2,24 @@
 
 import logging
 import re
-from collections import defaultdict
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
-from ray_reshard.containers.merge import adopt
 from ray_reshard.containers.options import ReadOptions
 from ray_reshard.core.checkpoint import CONFIG, Checkpoint
 from ray_reshard.core.coverage import prove_complete
 from ray_reshard.core.documents import MAX_YAML_BYTES, check_document, load_yaml
 from ray_reshard.core.errors import (
-    DamagedCheckpointError,
-    IncompleteCheckpointError,
     LayoutError,
     ReshardError,
-    UnsupportedError,
     UsageError,
-    some_names,
 )
 from ray_reshard.core.tensor import Fusion
 from ray_reshard.discovery.file_kinds import WHOLE_FILES
 from ray_reshard.discovery.side_files import as_side_file, read_config, warn_of_idle_globs
 from ray_reshard.frameworks.framework import Request
-from ray_reshard.frameworks.registry import LAYOUT_READERS, NAMINGS, file_reader, writer_named
+from ray_reshard.frameworks.registry import LAYOUT_READERS, NAMINGS, writer_named
 from ray_reshard.model.building import model_of
 from ray_reshard.model.check import require_counted_experts
 from ray_reshard.model.family import Family, ModelFile, family_of, named_family
@@ -182,47 +176,6 @@ def _transforms(options: Options) -> tuple[list[dict[str, Any]], str]:
     if isinstance(document, dict) and document.keys() == {"transforms"}:
         document = document["transforms"]
     return check_document(document, list[dict[str, Any]], file.url, LayoutError), file.url
-
-
-def read_bare(folder: Folder, layout: RuleLayout) -> Checkpoint:
-    files = _files_by_rank(folder, layout)
-    parts = folder.store.map(_read, files)
-    checkpoint = Checkpoint(parts[0].format, folder.url, mesh=layout.mesh)
-    ranks = [adopt(checkpoint, part) for part in parts]
-    tensors, placements = layout.join_ranks(ranks, lambda r: files[r].url)
-    return replace(checkpoint, tensors=tensors, placements=placements)
-
-
-def _read(file: StoredFile) -> Checkpoint:
-    reader = file_reader(file.name)
-    assert reader is not None
-    return reader.read(file)
-
-
-def _files_by_rank(folder: Folder, layout: RuleLayout) -> list[StoredFile]:
-    by_rank: defaultdict[int, list[StoredFile]] = defaultdict(list)
-    for name, file in folder.files.items():
-        numbers = re.findall(r"\d+", name.rpartition(".")[0])
-        if numbers and file_reader(name) and not name.startswith("."):
-            by_rank[int(numbers[-1])].append(file)
-    for rank, files in sorted(by_rank.items()):
-        if len(files) > 1:
-            raise UnsupportedError(
-                f"{some_names([file.name for file in files])} in {folder.url} are all rank {rank}: "
-                "a file's rank is the last number in its name. Keep one file per rank there."
-            )
-    count = layout.mesh.size
-    missing = [rank for rank in range(count) if rank not in by_rank]
-    extra = [files[0].name for rank, files in sorted(by_rank.items()) if rank >= count]
-    if missing or extra:
-        faults = [f"has no file for rank {some_names(missing)}"] if missing else []
-        faults += [f"also holds {some_names(extra)}"] if extra else []
-        raise (DamagedCheckpointError if extra else IncompleteCheckpointError)(
-            f"{layout.origin} describes ranks 0 to {count - 1}, but {folder.url} "
-            f"{' and '.join(faults)}. A file's rank is the last number in its name. "
-            "Fetch what is missing, or correct the mesh."
-        )
-    return [by_rank[rank][0] for rank in range(count)]
 
 
 def undo_source_layout(checkpoint: Checkpoint, layout: RuleLayout) -> Checkpoint:
