@@ -41,6 +41,8 @@ _MODEL_MARKERS = "|".join([INDEX, *(w.markers for w in WRITERS.values() if not w
 _OVERRIDES = re.compile(
     r"(adapter|quantize|quantization|(hf_)?quant)_config\.json|consolidated.*\.safetensors"
 )
+# A file such as xgb.model is a vocabulary only to a tokenizer that names it.
+_LOADED_IF_NAMED = re.compile(r"(?!tokenizer|spiece|sentencepiece).*\.(model|tiktoken|spm)$")
 _OF_A_FORMAT = re.compile(
     "|".join(
         [DESCRIPTION, r"metadata\.json", *(f"{w.markers}|{w.files}" for w in WRITERS.values())]
@@ -172,7 +174,7 @@ def _of_another_model(
     folder: Folder, staying: list[str], new: Collection[str], model: Checkpoint
 ) -> list[str]:
     """Return what would mix two tokenizers, or give the new model the settings of another."""
-    stale = [path for path in staying if re.fullmatch(LOADED_FILES, path)]
+    stale = [p for p in staying if re.fullmatch(LOADED_FILES, p) and not _LOADED_IF_NAMED.match(p)]
     if stale and CONFIG in new and (file := folder.files.get(CONFIG)):
         with suppress(DamagedCheckpointError):
             old, config = parse_json(file.read_all(), dict[str, Any], file.url), model.config or {}

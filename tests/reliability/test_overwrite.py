@@ -276,6 +276,7 @@ def test_an_adapter_does_not_replace_its_base(small, out):
         ("generation_config.json", [], 128, True),
         ("hf_quant_config.json", [], 64, True),
         ("tokenizer.json", [], 64, False),
+        ("xgb.model", ["tokenizer.json"], 128, False),
     ],
 )
 def test_the_files_of_another_model_do_not_stay_beside_the_new_one(
