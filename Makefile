@@ -11,7 +11,7 @@ export AWS_EC2_METADATA_DISABLED := true
 export MINIO_UPDATE := off
 export NO_GCE_CHECK := true
 
-.PHONY: demo test test-versions test-interop golden vllm-sweep type-table type-sweep route-sweep lint bench bytecode tools
+.PHONY: demo test test-versions test-interop golden vllm-sweep type-table type-sweep route-sweep adapter-sweep lint bench bytecode tools
 
 demo: bytecode
 	rm -rf demo
@@ -46,6 +46,9 @@ type-sweep: .venv-interop/.ready
 
 route-sweep: .venv/.test
 	$(BIN)/python -m tests.support.routes $(or $(ARGS),5000)
+
+adapter-sweep: .venv-interop/.ready
+	.venv-interop/bin/python -m tests.support.adapter_sweep $(ARGS)
 
 lint: .venv/.test
 	$(BIN)/ruff check .

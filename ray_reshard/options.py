@@ -1,7 +1,7 @@
 """Every option of a conversion, declared once for Python, the command line and job files."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -13,6 +13,7 @@ Group = Literal["Source", "Target", "Tensors", "Safety", "Nodes", "Running"]
 Degree = Annotated[int, msgspec.Meta(ge=1)]
 
 SCHEMES = ("fp8", "fp8-channel", "int8", "int4", "mxfp4", "nvfp4")
+_LARGEST_STRENGTH = 1e30
 
 
 def _option(
@@ -113,7 +114,13 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
             "Tensors", f"Round to {', '.join(SCHEMES)}, or as the model in DIR is.", "SCHEME|DIR"
         ),
     ] = None
-    adapter: Annotated[str | None, _option("Tensors", "Merge this peft adapter.", "DIR")] = None
+    adapter: Annotated[
+        str | list[str] | None,
+        _option("Tensors", "Merge this peft adapter. May be repeated.", "DIR"),
+    ] = None
+    adapter_scale: Annotated[
+        float | list[float] | None, _option("Tensors", "Each adapter's strength [1].", "A,B,...")
+    ] = None
     merge_lora: Annotated[bool, _option("Tensors", "Merge the adapter that SRC holds.")] = False
     weights: Annotated[
         list[float] | None, _option("Tensors", "Each source's share in a mean.", flag=None)
@@ -185,8 +192,41 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         return self.to or ("ranks" if self.degrees or self.layout is not None else "safetensors")
 
     @property
+    def adapters(self) -> list[str]:
+        return [self.adapter] if isinstance(self.adapter, str) else self.adapter or []
+
+    @property
+    def strengths(self) -> list[float]:
+        """The strength of each of `adapters`."""
+        given, count = self.adapter_scale, len(self.adapters)
+        strengths = (
+            [1.0] * count if given is None else given if isinstance(given, list) else [given]
+        )
+        if len(strengths) != count:
+            raise UsageError(
+                f"--adapter-scale needs one number for each --adapter, and has {len(strengths)} "
+                f"for {count}."
+            )
+        if not all(abs(strength) <= _LARGEST_STRENGTH for strength in strengths):
+            raise UsageError("--adapter-scale takes finite numbers. 1 is the strength of training.")
+        return strengths
+
+    @property
+    def paths(self) -> list[str]:
+        """All files and folders that the options name."""
+        listed = self.adapter if isinstance(self.adapter, list) else []
+        return [*self.files.values(), *listed]
+
+    def with_paths(self, change: Callable[[str], str]) -> "Options":
+        """Return the options with each of `paths` changed."""
+        changed: dict[str, Any] = {name: change(path) for name, path in self.files.items()}
+        if isinstance(self.adapter, list):
+            changed["adapter"] = list(map(change, self.adapter))
+        return msgspec.structs.replace(self, **changed)
+
+    @property
     def files(self) -> dict[str, str]:
-        """The options that name a file or a folder. A plain word is a NAME, where one may be."""
+        """The options that name one file or folder. A plain word is a NAME, where one may be."""
         return {
             name: value
             for name, option in DECLARED.items()
@@ -231,5 +271,7 @@ DECLARED = {
 def _plain(value: object) -> object:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
     is_numpy = type(value).__module__ == "numpy" and hasattr(value, "shape")
     return value.tolist() if is_numpy else value  # type: ignore[attr-defined]

@@ -102,9 +102,9 @@ def _imported(
     chosen: list[Checkpoint], inputs: Inputs, request: Request
 ) -> tuple[Weights, Request]:
     """Return the one model that the inputs make, and the request with what they settled."""
-    parts, request = taken_apart(chosen, inputs.beside, request)
+    parts, request = taken_apart(chosen, inputs, request)
     models = [(imported(checkpoint, request), own) for checkpoint, own in parts]
-    return combined(models, inputs.adapter, request), request
+    return combined(models, inputs, request), request
 
 
 @without_collection()

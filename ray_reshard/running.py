@@ -45,7 +45,7 @@ def resources_for(options: Options, progress: Progress) -> Iterator[Resources]:
 
 def urls_read(src: Sources, options: Options) -> list[str]:
     """Return the URLs of the checkpoints from which weights are taken, or a scheme."""
-    named = [*listed(src), *filter(None, map(options.files.get, ("adapter", "quantize")))]
+    named = [*listed(src), *options.adapters, *filter(None, [options.files.get("quantize")])]
     return [locate(location, options.source_storage)[1] for location in named]
 
 

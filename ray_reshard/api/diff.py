@@ -1,5 +1,6 @@
 """`diff`: where two checkpoints differ."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -53,7 +54,8 @@ def diff(
     b_layout: PathOrUrl | None = None,
     dequantize: bool = False,
     quantize: PathOrUrl | None = None,
-    adapter: PathOrUrl | None = None,
+    adapter: PathOrUrl | Sequence[PathOrUrl] | None = None,
+    adapter_scale: float | Sequence[float] | None = None,
     merge_lora: bool = False,
     ray: str | None = None,
     memory: int | str | None = None,
@@ -67,19 +69,24 @@ def diff(
     Beside a published model, a trainer's checkpoint has the names that `to="hf"` gives it.
     Bits must be equal, unless `atol` or `rtol` is given: then |a - b| <= atol + rtol * |b|,
     and dtypes may differ. `a_layout` and `b_layout` describe bare files of ranks.
-    `quantize`, `adapter` and `merge_lora` change `a` first, as `convert` would. `dequantize`
-    compares what the quantised weights of both mean.
+    `quantize`, `adapter`, `adapter_scale` and `merge_lora` change `a` first, as `convert` would.
+    `dequantize` compares what the quantised weights of both mean.
     """
     tolerance = None if atol is None and rtol is None else Tolerance(atol or 0.0, rtol or 0.0)
     if tolerance and not (tolerance.atol >= 0 and tolerance.rtol >= 0):
         raise UsageError("--atol and --rtol cannot be negative.")
-    edits = {"quantize": quantize, "adapter": adapter, "merge_lora": merge_lora}
+    edits = {
+        "quantize": quantize,
+        "adapter": adapter,
+        "adapter_scale": adapter_scale,
+        "merge_lora": merge_lora,
+    }
     a_options = Options.among({"source_layout": a_layout, "source_storage": a_storage} | edits)
     b_options = Options.among({"source_layout": b_layout, "source_storage": b_storage})
     options = Options.among({"ray": ray, "memory": memory})
 
     def attempt(predict: bool) -> Diff:
-        if any(edits.values()):
+        if quantize or adapter or merge_lora or a_options.adapter_scale is not None:
             first = lay_out(a, a_options, predict=predict, write=False).arrangement.checkpoint
         else:
             first = open_source(a, a_options, predict=predict)

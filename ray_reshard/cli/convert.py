@@ -86,17 +86,10 @@ def show(report: "Report", *, as_json: bool) -> None:
         echo_table([(f"  {name}", f"{error:.2%}") for name, error in [*errors.items()][:_WORST]])
 
 
-def _numbers(context: click.Context, parameter: click.Parameter, text: str | None) -> object:
-    try:
-        return None if text is None else [float(number) for number in text.split(",")]
-    except ValueError:
-        raise click.BadParameter("Give numbers with commas between them: 1,2,1") from None
-
-
 @click.command(cls=options.Grouped, epilog=_AVERAGE_EXAMPLES)
 @click.argument("sources", metavar="SRC SRC...", nargs=-1, type=click.Path(readable=False))
 @options.location("dst")
-@click.option("--weights", metavar="A,B,...", callback=_numbers, help="Each source's share.")
+@click.option("--weights", metavar="A,B,...", callback=options.numbers, help="Each source's share.")
 @click.option("--plan", "only_plan", is_flag=True, help="Show the cost, and write nothing.")
 @options.declared("Target", "Source", "Tensors", "Safety", "Nodes", "Running")
 @options.as_json

@@ -84,9 +84,19 @@ def _settings(option: Declared) -> dict[str, Any]:
         return settings | ({"default": None} if type(None) in kinds else {"is_flag": True})
     if Degree in kinds:
         return settings | {"type": click.IntRange(min=1)}
+    if list[float] in kinds:
+        return settings | {"callback": numbers}
     if option.is_path:
         settings["type"] = click.Path(readable=False)
     return settings | {"multiple": list[str] in kinds or option.kind == list[str]}
+
+
+def numbers(context: click.Context, parameter: click.Parameter, text: str | None) -> object:
+    """Read the value of an option that takes numbers with commas between them."""
+    try:
+        return None if text is None else [float(number) for number in text.split(",")]
+    except ValueError:
+        raise click.BadParameter("Give numbers with commas between them: 1,2,1") from None
 
 
 def _formats(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:

@@ -1,6 +1,8 @@
 """The mean of checkpoints that have the same tensors and share one list of sources."""
 
+import logging
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -22,9 +24,16 @@ from ray_reshard.kernels.casts import all_finite, cast_into, widened
 from ray_reshard.kernels.floats import FLOAT64, POWERS_OF_TWO
 from ray_reshard.kernels.sums import weighted_sum
 
+log = logging.getLogger(__name__)
+
 # A mean is summed in float32, where a product with a weight past these is infinite or inexact.
 _LEAST_SUM, _LARGEST_WEIGHT = 1e-20, 1e30
 _FEW = 16 << 10
+# The last part of the name of a buffer that counts what training has seen.
+_COUNTER = re.compile(
+    r"(^|_)(tracked|seen|averaged|counts?|counters?|steps?|iters?|iterations?|epochs?|updates"
+    r"|batches|samples|calls|tokens_per_expert)$"
+)
 
 
 def checked_weights(weights: Sequence[float] | None, count: int) -> list[float]:
@@ -68,27 +77,17 @@ def average(checkpoints: Sequence[Checkpoint], weights: Sequence[float]) -> Chec
         raise LayoutError(f"{cause}. Average checkpoints of one model, or use --exclude.")
     first, *others = checkpoints
     checks = [check for checkpoint in checkpoints for check in checkpoint.comparisons]
-    tensors = dict(first.tensors)
-    mean = WeightedSum((*weights,), sum(weights), "averaged")
-    means: dict[tuple[bytes, ...], Tensor] = {}
+    first, urls = replace(first, comparisons=checks), [each.url for each in checkpoints]
+    tensors, means = {}, dict[object, Tensor]()
     for name, tensor in first.tensors.items():
         twins = [checkpoint.tensors[name] for checkpoint in checkpoints]
-        if tensor.dtype.is_float and tensor.dtype.name != POWERS_OF_TWO:
-            # What is one tensor under two names stays so.
-            key = (
-                repr((tensor.shape, tensor.dtype)).encode(),
-                *(t.pieces.table.tobytes() for t in twins),
-            )
-            if key not in means:
-                means[key] = elementwise(first, name, mean, *twins)
-            tensors[name] = means[key]
-            continue
-        for other, twin in zip(others, twins[1:], strict=True):
-            problem = (
-                f"Tensor {name!r} is {tensor.dtype}, which has no mean, and differs between "
-                f"{first.url} and {other.url}. Leave it out with --exclude."
-            )
-            checks.append(Comparison(tensor, twin, problem))
+        # What is one tensor under two names stays so.
+        key = (tensor.shape, tensor.dtype, *(twin.pieces.table.tobytes() for twin in twins))
+        if key not in means:
+            means[key] = mean_of(first, name, twins, weights, urls)
+        tensors[name] = means[key]
+    if counters := [name for name, tensor in tensors.items() if _is_counter(name, tensor)]:
+        log.warning("Took %s from %s: a counter has no mean.", some_names(counters), first.url)
     differing = {
         name: "it differs between the checkpoints"
         for name, value in first.values.items()
@@ -97,11 +96,40 @@ def average(checkpoints: Sequence[Checkpoint], weights: Sequence[float]) -> Chec
     return replace(
         first,
         tensors=tensors,
-        comparisons=checks,
         values={name: value for name, value in first.values.items() if name not in differing},
         opaque={},
         skipped=first.skipped | dict.fromkeys(first.opaque, "it has no mean") | differing,
     )
+
+
+def mean_of(
+    checkpoint: Checkpoint,
+    name: str,
+    tensors: Sequence[Tensor],
+    weights: Sequence[float],
+    urls: Sequence[str],
+) -> Tensor:
+    """Return the mean of tensors of one shape, which are from the checkpoints at `urls`.
+
+    Integers have none. They must be equal, which is added to the checkpoint's comparisons, but a
+    counter is the first one's.
+    """
+    first = tensors[0]
+    if first.dtype.is_float and first.dtype.name != POWERS_OF_TWO:
+        kernel = WeightedSum((*weights,), sum(weights), "averaged")
+        return elementwise(checkpoint, name, kernel, *tensors)
+    for url, twin in () if _is_counter(name, first) else zip(urls[1:], tensors[1:], strict=True):
+        problem = (
+            f"Tensor {name!r} is {first.dtype}, which has no mean, and differs between "
+            f"{urls[0]} and {url}. Leave it out with --exclude."
+        )
+        checkpoint.comparisons.append(Comparison(first, twin, problem))
+    return first
+
+
+def _is_counter(name: str, tensor: Tensor) -> bool:
+    is_integer = "int" in tensor.dtype.name and tensor.ndim <= 1
+    return is_integer and _COUNTER.search(name.rpartition(".")[2]) is not None
 
 
 def _form(tensor: Tensor) -> object:
@@ -159,5 +187,5 @@ def refusal(inputs: Sequence[Tile], out: Tile, verb: str) -> UnfitValuesError:
         return UnfitValuesError(too_large_for(out.dtype))
     return UnfitValuesError(
         f"cannot be {verb}: the result is too large for {out.dtype}, and would be infinite. "
-        "Check --weights, or the adapter's lora_alpha."
+        "Check --weights, --adapter-scale or the adapter's lora_alpha."
     )

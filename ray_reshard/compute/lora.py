@@ -54,6 +54,21 @@ def with_bias(
     return elementwise(checkpoint, name, WeightedSum((1.0, scaling), 1.0, "merged"), bias, more)
 
 
+def between(checkpoint: Checkpoint, name: str, old: Tensor, new: Tensor, strength: float) -> Tensor:
+    """Return `old + strength * (new - old)`, which is exactly `old` wherever the two are equal."""
+    kernel = WeightedSum((-strength, strength, 1.0), 1.0, "merged")
+    return elementwise(checkpoint, name, kernel, old, new, old)
+
+
+def scaled_sum(checkpoint: Checkpoint, name: str, terms: Sequence[tuple[Tensor, float]]) -> Tensor:
+    """Return the sum of one tensor or more, each times its number, in float32."""
+    if len(terms) == 1:
+        terms = [*terms, (Tensor.zeros(terms[0][0].shape, FLOAT32), 0.0)]
+    tensors, numbers = zip(*terms, strict=True)
+    made = elementwise(checkpoint, name, WeightedSum(numbers, 1.0, "averaged"), *tensors)
+    return replace(made, dtype=FLOAT32)
+
+
 @dataclass(frozen=True, slots=True)
 class _Merge(Kernel):
     scaling: float

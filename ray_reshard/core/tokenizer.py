@@ -75,9 +75,9 @@ def with_end_token(checkpoint: Checkpoint, base: Callable[[], Checkpoint]) -> Ch
     settings = checkpoint.json_file(name)
     stated = settings.get("eos_token_id")
     ends = stated if isinstance(stated, list) else [stated]
-    if stated is None or (end := _end_token(checkpoint)) is None or end in ends:
+    if stated is None or (end := special_token(checkpoint, "eos_token")) is None or end in ends:
         return checkpoint
-    if end == _end_token(base()):
+    if end == special_token(base(), "eos_token"):
         return checkpoint
     log.warning("The tokenizer's end token is %d, so %s now lists it too.", end, name)
     return checkpoint.with_json_file(name, settings | {"eos_token_id": [end, *ends]})
@@ -88,10 +88,9 @@ def largest_token(checkpoint: Checkpoint) -> int:
     return max((number for _, number in _tokens(checkpoint)), default=-1)
 
 
-def _end_token(checkpoint: Checkpoint) -> int | None:
-    stated = (
-        checkpoint.json_file(name).get("eos_token") for name in (_SETTINGS, _OLDER_SETTINGS[0])
-    )
+def special_token(checkpoint: Checkpoint, key: str) -> int | None:
+    """Return the id of the token that the tokenizer's settings name under such a key."""
+    stated = (checkpoint.json_file(name).get(key) for name in (_SETTINGS, _OLDER_SETTINGS[0]))
     token = next(filter(None, stated), None)
     text = token.get("content") if isinstance(token, dict) else token
     return next((number for own, number in _tokens(checkpoint) if text and own == text), None)

@@ -8,6 +8,7 @@ import posixpath
 import re
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -69,9 +70,7 @@ class JobTarget:
     options: Options
 
     def at(self, step: SavedStep) -> "JobTarget":
-        files = {key: step.fill(file) for key, file in self.options.files.items()}
-        options = msgspec.structs.replace(self.options, **files)
-        return JobTarget(self.place, step.fill(self.path), options)
+        return JobTarget(self.place, step.fill(self.path), self.options.with_paths(step.fill))
 
     @property
     def options_hash(self) -> str:
@@ -91,6 +90,13 @@ class JobFile:
     targets: list[JobTarget]
     average: int = 1
     """How many steps, up to the selected one, make each result."""
+
+    @property
+    def followed(self) -> list[str]:
+        """The paths whose `{step}` stands for the steps: the source, or else the adapters."""
+        adapters = (path for target in self.targets for path in target.options.adapters)
+        paths = [self.source] if STEP in self.source else dict.fromkeys(adapters)
+        return [path for path in paths if STEP in path]
 
 
 def read_job(location: PathOrUrl) -> JobFile:
@@ -130,12 +136,17 @@ def _target(
     keys = Options.__struct_fields__
     options = Options(**{key: getattr(target if key in written else job, key) for key in keys})
     _refuse_meaningless(options)
-    files = {key: _from(folder, file) for key, file in options.files.items()}
-    return JobTarget(place, _from(folder, target.path), msgspec.structs.replace(options, **files))
+    return JobTarget(place, _from(folder, target.path), options.with_paths(partial(_from, folder)))
 
 
 def _refuse_meaningless(options: Options) -> None:
-    _ = options.degrees, writer_named(options.format), options.memory_bytes, options.shard_bytes
+    _ = (
+        options.strengths,
+        options.degrees,
+        writer_named(options.format),
+        options.memory_bytes,
+        options.shard_bytes,
+    )
     if not isinstance(options.transforms, str):
         parse_transforms(options.transforms, "the options")
     if options.dtype is not None:
@@ -156,16 +167,21 @@ def _from(folder: str, location: str) -> str:
 
 
 def _check_steps(job: JobFile) -> None:
-    if re.match(r"[^/]+://[^/]*\{", job.source):
-        raise UsageError(f"{STEP} is in the source's bucket or host. It must be in the path.")
-    paths = [path for t in job.targets for path in (t.path, *t.options.files.values())]
-    if STEP not in job.source and (job.select != "latest" or any(STEP in path for path in paths)):
+    if any(re.match(r"[^/]+://[^/]*\{", path) for path in job.followed):
+        kind = "source" if STEP in job.source else "adapter"
+        raise UsageError(f"{STEP} is in the {kind}'s bucket or host. It must be in the path.")
+    paths = [path for t in job.targets for path in (t.path, *t.options.paths)]
+    if not job.followed and (job.select != "latest" or any(STEP in path for path in paths)):
         raise UsageError(
-            f"the source has no {STEP}, so there is none to select or to put in another path. "
-            f"Write it like runs/step_{STEP}."
+            f"the source has no {STEP}, and no adapter has, so there is none to select or to put "
+            f"in another path. Write it like runs/step_{STEP}."
         )
     if job.average > 1 and STEP not in job.source:
-        raise UsageError(f"'average' takes the last steps, but the source has no {STEP}.")
+        advice = " For the mean of a run's adapters, make them the source, with 'to: peft'."
+        raise UsageError(
+            f"'average' takes the last steps, but the source has no {STEP}."
+            + advice * bool(job.followed)
+        )
     for target in job.targets:
         if (weights := target.options.weights) is not None and len(weights) != job.average:
             raise UsageError(

@@ -71,7 +71,7 @@ class Runner:
             self._note(self._outcome_of(error, SavedStep(), None))
             return
         if not steps:
-            message = f"Nothing is selected: no checkpoint matches {self._job.source}."
+            message = f"Nothing is selected: no checkpoint matches {self._job.followed[0]}."
             if (count := self._job.average) > 1:
                 message = f"Nothing is selected: {self._job.source} has fewer than {count} steps."
             log_event("nothing_selected", message, logging.WARNING)
@@ -83,7 +83,10 @@ class Runner:
     def _reach_nodes(self, stack: ExitStack) -> None:
         """Serve the folders that hold the steps. Each pass asks the nodes that there are then."""
         targets = self._job.targets
-        paths = filter(is_on_nodes, [self._job.source, *(target.path for target in targets)])
+        paths = filter(
+            is_on_nodes,
+            [self._job.source, *self._job.followed, *(target.path for target in targets)],
+        )
         if folders := [p.partition(STEP)[0].rpartition("/")[0] if STEP in p else p for p in paths]:
             ray = next((target.options.ray for target in targets if target.options.ray), None)
             self._cluster.join(ray)
@@ -101,8 +104,9 @@ class Runner:
             listing = store.listing(url)
             if not (listing.files or listing.folders or store.stat(url)):
                 raise ReshardError(f"The source {url} does not exist, or is empty. Check the path.")
+        if not self._job.followed:
             return [SavedStep()]
-        steps = find_steps(source, storage)
+        steps = find_steps(self._job.followed, storage)
         if isinstance(select, Every):
             steps = [step for step in steps if int(step.digits) % select.every == 0]
         more = self._job.average - 1
@@ -138,12 +142,13 @@ class Runner:
     def _record(self, step: SavedStep, target: JobTarget) -> JobRecord:
         """List the step, and the files that options name. Each is listed once in a pass."""
         storage, listings = target.options.source_storage, []
-        for location in (*self._sources(step), *target.options.files.values()):
+        for location in (*self._sources(step), *target.options.paths):
             if (key := (location, repr(storage))) not in self._listings:
                 targets = [step.fill(each.path) for each in self._job.targets]
                 self._listings[key] = listing_of(location, storage, targets)
             listings.append(self._listings[key])
-        source = xxhash.xxh3_64_hexdigest(ascii(self._job.source).encode())
+        run = " ".join(dict.fromkeys([self._job.source, *self._job.followed]))
+        source = xxhash.xxh3_64_hexdigest(ascii(run).encode())
         return JobRecord(source, step.number, b"".join(listings))
 
     def _stays(self, target: JobTarget, record: JobRecord) -> bool:

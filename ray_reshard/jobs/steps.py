@@ -36,18 +36,21 @@ class SavedStep:
         return template.replace(STEP, self.digits) if self.digits else template
 
 
-def find_steps(pattern: str, storage: StorageOptions | None) -> list[SavedStep]:
-    """Return the steps in rising order, from one listing of the folder above the first."""
+def find_steps(patterns: Iterable[str], storage: StorageOptions | None) -> list[SavedStep]:
+    """Return the steps that any of the patterns has, in rising order."""
+    found = {digits for pattern in patterns for digits in _digits_of(pattern, storage)}
+    return [SavedStep(digits) for digits in sorted(found, key=lambda digits: (int(digits), digits))]
+
+
+def _digits_of(pattern: str, storage: StorageOptions | None) -> set[str]:
+    """Return what `{step}` can stand for, from one listing of the folder above the first."""
     before, _, after = pattern.partition(STEP)
     folder, _, prefix = before.rpartition("/")
     rest = r"\1".join(f"(?:{re.escape(text)})" for text in after.partition("/")[0].split(STEP))
     name = re.compile(f"{re.escape(prefix)}([0-9]+){rest}")
     store, url = locate(folder or "/", storage)
     listing = store.listing(url)
-    found = {
-        match[1] for entry in (*listing.folders, *listing.files) if (match := name.fullmatch(entry))
-    }
-    return [SavedStep(digits) for digits in sorted(found, key=lambda digits: (int(digits), digits))]
+    return {m[1] for entry in (*listing.folders, *listing.files) if (m := name.fullmatch(entry))}
 
 
 def listing_of(location: str, storage: StorageOptions | None, targets: Iterable[str]) -> bytes:

@@ -11,6 +11,7 @@ from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.dtypes import DType
 from ray_reshard.core.errors import LayoutError, ReshardError
 from ray_reshard.core.patterns import FirstMatch
+from ray_reshard.core.tensor import Tensor
 from ray_reshard.model.building import model_of
 from ray_reshard.model.check import findings_by_family, fitted, of_another_model
 from ray_reshard.model.family import Family, family_names, family_of, named_family, required_family
@@ -24,9 +25,10 @@ from ray_reshard.model.naming import (
     without_inner_wrappers,
 )
 from ray_reshard.model.placing import Places, match_family
-from ray_reshard.model.spec import spec_of_base
+from ray_reshard.model.spec import Spec, spec_of_base, spec_of_own_tensors
 from ray_reshard.model.structure import Model, Slot, numbered_once, one_expert_each
 from ray_reshard.model.table import loaded_names
+from ray_reshard.model.templates import Template, filled
 
 Kind = Literal["linear", "experts", "embedding", "head", "router", "other"]
 
@@ -105,6 +107,59 @@ class Weights:
         """The tensors held against the spec. They must have the names of its files."""
         assert self.match is not None
         return findings_of(self.checkpoint, self.match.spec)
+
+    @cached_property
+    def spec(self) -> Spec:
+        """The spec that its names fit, or else one that is read off its own tensors."""
+        match = self._match_of_files
+        return match.spec if match else spec_of_own_tensors(self.checkpoint)
+
+    @property
+    def wrapper(self) -> str:
+        """What its names have before those of `spec`'s files."""
+        return self._match_of_files.wrapper if self._match_of_files else ""
+
+    @property
+    def _match_of_files(self) -> Match | None:
+        match = self.match
+        return match if match and not (match.in_memory or match.rivals) else None
+
+    @cached_property
+    def file_names(self) -> dict[str, str]:
+        """For each tensor, the name by which `spec` knows it in files."""
+        names = self.checkpoint.tensors
+        if self._match_of_files is None:
+            return {name: name for name in names}
+        respelled, wrapper = self.spec.in_files.respelled, self.wrapper
+        return {n: respelled(without_inner_wrappers(n).removeprefix(wrapper)) for n in names}
+
+    def template(self, name: str) -> Template | None:
+        found = self.spec.in_files.find(self.file_names.get(name, name.removeprefix(self.wrapper)))
+        return self.spec.files.get(found.pattern) if found.rest is None else None
+
+    @cached_property
+    def ties(self) -> dict[str, str]:
+        """Each further name of a tied weight, with its first. Only one of them need be stored."""
+        stored, ties = {own: name for name, own in self.file_names.items()}, {}
+        for copy, original, holds in self.spec.ties_in_files:
+            pairs = [(copy, original)]
+            if "{" in original:
+                found = (at for at in map(self.spec.in_files.find, stored) if at.rest is None)
+                places = (at.numbers for at in found if at.pattern == original)
+                pairs = [(filled(copy, at), filled(original, at)) for at in places]
+            for pair in pairs:
+                is_tied = pair[0] not in stored if holds is None else holds
+                if is_tied and not stored.keys().isdisjoint(pair):
+                    further, first = (stored.get(own, self.wrapper + own) for own in pair)
+                    ties[further] = first
+        return ties
+
+    def with_tied_copies(self) -> dict[str, Tensor]:
+        """Return the tensors, with each tied weight under all of its names."""
+        stored = self.checkpoint.tensors
+        firsts = {first: stored[copy] for copy, first in self.ties.items() if first not in stored}
+        tensors = stored | firsts
+        return tensors | {copy: tensors[first] for copy, first in self.ties.items()}
 
     def parameter(self, name: str) -> Parameter:
         key = numbered_once(name)[0]

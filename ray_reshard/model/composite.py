@@ -1,4 +1,4 @@
-"""One part of a composite model as a model of its own, and a text model put back into one."""
+"""The parts of a model: one taken alone, a text model put back, and a head exchanged."""
 
 import logging
 from collections.abc import Callable
@@ -12,11 +12,12 @@ from ray_reshard.core.checkpoint import Checkpoint, LeftOut
 from ray_reshard.core.documents import load_own_yaml
 from ray_reshard.core.errors import LayoutError, UnsupportedError, UsageError, some_names
 from ray_reshard.core.parameter import Parameters
+from ray_reshard.model.bind import Weights
 from ray_reshard.model.formulas import Values
 from ray_reshard.model.naming import Match, recognise, type_of, with_memory_names
 from ray_reshard.model.saving import as_saved
-from ray_reshard.model.spec import class_like
-from ray_reshard.model.table import TIE, Submodel, find_type
+from ray_reshard.model.spec import class_like, spec_of_type
+from ray_reshard.model.table import LABEL_KEYS, TIE, Submodel, find_type
 from ray_reshard.ops.changes import renamed, without
 from ray_reshard.ops.config import is_described_as_quantised, unquantised, with_config
 from ray_reshard.sharding.scales import quantization_settings
@@ -113,6 +114,41 @@ def put_into(checkpoint: Checkpoint, base: Checkpoint) -> Checkpoint:
         others = without(base, replaced)
         config = unquantised(config) | _quantisation_of_both(checkpoint, others, whole, place)
     return with_config(replace(checkpoint, tensors=tensors, left_out=LeftOut()), config)
+
+
+def part_prefixes(checkpoint: Checkpoint) -> dict[str, tuple[str, str]]:
+    """Return for each part how its live names begin: in the whole, and as a model of its own."""
+    entry, found = type_of(checkpoint), {}
+    for key, part in entry.parts.items() if entry else ():
+        (prefix, seen), *_ = part.prefixes.items()
+        name = key.removesuffix("_config")
+        gets_head = name == "text" and not seen.endswith("CausalLM")
+        alone = _with_config_of(replace(checkpoint, sources=[]), key, part)
+        found[name] = prefix, _base_prefix(alone) if gets_head else ""
+    return found
+
+
+def as_class(weights: Weights, architecture: str) -> Weights:
+    """Return what another class of the model's type takes over from it. Its new head is missing."""
+    checkpoint, spec = weights.checkpoint, weights.spec
+    entry, config = spec.entries[0], checkpoint.config or {}
+    old, new = entry.classes[spec.architecture], entry.classes[architecture]
+    wanted = spec_of_type(entry, architecture, config)
+    kinds = entry.classes.values()
+    heads = {at + leaf for kind in kinds for at, leaves in kind.tensors.items() for leaf in leaves}
+    names, unused = {}, []
+    for name, own in weights.file_names.items():
+        live = spec.to_memory(own)
+        moved = new.add + (old.strip + live.removeprefix(old.add)).removeprefix(new.strip)
+        if forms := [form for form in (moved, live) if wanted.unconverted.find(form).rest is None]:
+            names[name] = wanted.to_files(forms[0])
+        elif weights.template(name) or own in heads:
+            unused.append(name)
+    if unused:
+        log.warning("Left out %s: a %s has no such weights.", some_names(unused), architecture)
+    checkpoint = renamed(without(checkpoint, set(unused)), lambda name: names.get(name, name))
+    config = {key: value for key, value in config.items() if key not in LABEL_KEYS}
+    return weights.bound_anew(with_config(checkpoint, config | {"architectures": [architecture]}))
 
 
 def _quantisation_of_both(

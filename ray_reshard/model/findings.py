@@ -307,6 +307,29 @@ def past_vocabulary(findings: Findings) -> tuple[dict[str, int], int]:
     return axes, size
 
 
+def misfit_vocabulary(checkpoint: Checkpoint) -> list[str]:
+    """Return the tensors that have more or fewer entries than the config has tokens."""
+    if (match := recognise(checkpoint)) is None:
+        return []
+    spec, held = match.spec, {}
+    templates = {template.name: template for template in spec.memory}
+    for name, tensor in checkpoint.tensors.items():
+        own = name.removeprefix(match.wrapper)
+        found = spec.in_memory.find(own if match.in_memory else spec.to_memory(own))
+        if found.rest is None and found.pattern in templates:
+            held[name] = templates[found.pattern], tensor.shape
+    counts = {
+        shape[0]
+        for t, shape in held.values()
+        if t.vocabulary == 0 and shape and not t.allows(shape)
+    }
+    return [
+        name
+        for name, (template, shape) in held.items()
+        if any(template.axis_of_tokens(shape, count) is not None for count in counts)
+    ]
+
+
 def is_unselected(checkpoint: Checkpoint, match: Match) -> Callable[[str], bool]:
     """Return a test of whether the user left out what the files would call so."""
     left_out = checkpoint.left_out

@@ -14,7 +14,7 @@ from ray_reshard.core.tensor import Tensor
 from ray_reshard.core.wrappers import may_be_training_state, unwrapped
 from ray_reshard.model.formulas import Values
 from ray_reshard.model.naming import Match, best_match, weight_names
-from ray_reshard.model.spec import Spec
+from ray_reshard.model.spec import LANGUAGE_HEADS, Spec
 from ray_reshard.model.structure import (
     ANYTHING,
     Block,
@@ -28,7 +28,6 @@ from ray_reshard.model.templates import RULED_OUT, Lengths, Loop, Template
 
 _EXPERT = ".experts.{n}."
 _LAYER = "{i}"
-_LANGUAGE_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,7 +114,7 @@ def spec_of_family(model: Model, names: Iterable[str], *, is_bare: bool = False)
     sparse = {place.block.place for place in held if _EXPERT in place.name}
     has_score = any(place.block.kind == "score" for place in held)
     match model.config.get("architectures"):
-        case [str(architecture), *_] if not architecture.endswith(_LANGUAGE_HEADS):
+        case [str(architecture), *_] if not architecture.endswith(LANGUAGE_HEADS):
             needs_head = False
         case _:
             needs_head = not (has_score or is_bare)

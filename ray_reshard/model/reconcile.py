@@ -3,13 +3,18 @@
 import copy
 import logging
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
+from ray_reshard.core import remap
+from ray_reshard.core.box import replaced
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.dtypes import BY_NAME
-from ray_reshard.core.errors import LayoutError, some_names
+from ray_reshard.core.errors import LayoutError, UnsupportedError, some_names
 from ray_reshard.core.parameter import Parameters, is_quantised
+from ray_reshard.core.tensor import Tensor
 from ray_reshard.core.tokenizer import largest_token
+from ray_reshard.core.units import counted
 from ray_reshard.model.bind import Weights
 from ray_reshard.model.findings import (
     Findings,
@@ -21,7 +26,7 @@ from ray_reshard.model.findings import (
 )
 from ray_reshard.model.naming import declared_class, recognise, with_file_names
 from ray_reshard.model.spec import spec_of_type
-from ray_reshard.model.table import TRANSFORMERS, ModelType
+from ray_reshard.model.table import LABEL_KEYS, TIE, TRANSFORMERS, ModelType
 from ray_reshard.model.templates import Loop
 from ray_reshard.ops.casting import misstated_dtype, with_dtype_in_config
 from ray_reshard.ops.config import is_described_as_quantised, unquantised, with_config
@@ -64,6 +69,64 @@ def with_true_dtype(checkpoint: Checkpoint) -> Checkpoint:
         return checkpoint
     log.warning("The config's dtype is now %s, not %s, as the weights have it.", *dtypes[::-1])
     return with_dtype_in_config(checkpoint, BY_NAME[dtypes[1]])
+
+
+def untied(weights: Weights) -> Weights | None:
+    """Store each tied weight under all of its names, and say so in the config.
+
+    Return None if the model's class ties those weights whatever its config says, as T5's does.
+    """
+    checkpoint = replace(weights.checkpoint, tensors=weights.with_tied_copies())
+    config = (checkpoint.config or {}) | {TIE: False}
+    if isinstance(text := config.get("text_config"), dict):
+        config["text_config"] = text | {TIE: False}
+    result = weights.bound_anew(with_config(checkpoint, config))
+    parted = {first for copy, first in weights.ties.items() if copy not in result.ties}
+    return result if parted and parted.isdisjoint(result.ties.values()) else None
+
+
+def with_replaced_tensors(weights: Weights, tensors: dict[str, Tensor], origin: str) -> Weights:
+    """Add tensors or replace the model's own, and count its tokens and labels anew.
+
+    No other length may change. `origin` is where the tensors are from.
+    """
+    old = weights.checkpoint.tensors
+    checkpoint, counts = replace(weights.checkpoint, tensors=old | tensors), {}
+    resized = [n for n, t in tensors.items() if n not in old or old[n].shape != t.shape]
+    wanted = {name: old[name].shape for name in resized if name in old}
+    for name in resized:
+        template, shape = weights.template(name), tensors[name].shape
+        if template and template.labels is not None and len(shape) > template.labels:
+            count = shape[template.labels]
+            checkpoint = with_config(checkpoint, _with_labels(checkpoint.config or {}, count))
+            wanted |= (
+                {name: replaced(old[name].shape, template.labels, count)} if name in old else {}
+            )
+        elif template and name in old and template.vocabulary == 0 and shape:
+            counts[old[name].shape[0]] = shape[0]
+    for size, tokens in counts.items():
+        for name, axis in _axes_of_tokens(weights, size):
+            wanted[name] = replaced(old[name].shape, axis, tokens)
+            if name not in tensors and weights.match and weights.findings.is_optional(name):
+                # transformers gives such a buffer zeros for the new tokens.
+                kept = remap.narrow(old[name], axis, 0, min(size, tokens))
+                checkpoint.tensors[name] = remap.pad(kept, axis, tokens)
+        checkpoint = with_vocabulary(checkpoint, size, tokens)
+    for name, shape in wanted.items():
+        if (found := checkpoint.tensors[name].shape) != shape:
+            saving = " If it added tokens, save it with save_embedding_layers=True." * bool(counts)
+            raise UnsupportedError(
+                f"With {origin}, tensor {name!r} of {checkpoint.url} would have shape "
+                f"{list(found)}, and needs {list(shape)}. Check that this is its base.{saving}"
+            )
+    return weights.holding(checkpoint)
+
+
+def _axes_of_tokens(weights: Weights, size: int) -> Iterator[tuple[str, int]]:
+    for name, tensor in weights.checkpoint.tensors.items():
+        template = weights.template(name) if size in tensor.shape else None
+        if template and (axis := template.axis_of_tokens(tensor.shape, size)) is not None:
+            yield name, axis
 
 
 def with_transformed_counts(before: Checkpoint, after: Checkpoint, *, rows: bool) -> Checkpoint:
@@ -238,15 +301,23 @@ def _with_class(checkpoint: Checkpoint, entry: ModelType, findings: Findings) ->
         for name in names.values()
         if template.labels is not None and findings.tensors[name].ndim > template.labels
     )
+    if (count := next(counts, None)) is not None and (is_new or config.get("id2label") is None):
+        config = _with_labels(config, count)
+    return with_config(checkpoint, config)
+
+
+def _with_labels(config: dict[str, Any], count: int) -> dict[str, Any]:
+    """Return a config that has so many labels. It keeps their names if it has as many."""
     stated = config.get("id2label")
     current = len(stated) if isinstance(stated, dict) else config.get("num_labels", _DEFAULT_LABELS)
-    if (count := next(counts, current)) != current and (is_new or stated is None):
-        log.warning("The head has %d labels, so the config now says so.", count)
-        labels = [f"LABEL_{number}" for number in range(count)]
-        config.pop("num_labels", None)
-        config["id2label"] = {str(number): label for number, label in enumerate(labels)}
-        config["label2id"] = {label: number for number, label in enumerate(labels)}
-    return with_config(checkpoint, config)
+    if count == current:
+        return config
+    log.warning("The head has %s, so the config now says so.", counted(count, "label"))
+    labels = [f"LABEL_{number}" for number in range(count)]
+    return {key: value for key, value in config.items() if key not in LABEL_KEYS} | {
+        "id2label": {str(number): label for number, label in enumerate(labels)},
+        "label2id": {label: number for number, label in enumerate(labels)},
+    }
 
 
 def _loads_headless(findings: Findings, entry: ModelType, declared: str | None) -> bool:

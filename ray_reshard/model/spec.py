@@ -22,6 +22,9 @@ from ray_reshard.model.templates import Index, Lengths, Loop, Renaming, Template
 
 Config = Mapping[str, Any]
 
+LANGUAGE_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+"""The endings of the classes that have a head for tokens."""
+
 _HEAD, _EMBEDDINGS = "lm_head.weight", ("embed_tokens.weight", "wte.weight", "embeddings.weight")
 _LISTED_LAYERS = re.compile(r"len\(([\w.]*?)layer\w*_types?\)")
 
@@ -227,7 +230,7 @@ def _foreign_parts(
 
 def class_like(entry: ModelType, architecture: str) -> str | None:
     """Return the type's class with a head for tokens, or without any, as `architecture` is."""
-    if architecture.endswith(("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")):
+    if architecture.endswith(LANGUAGE_HEADS):
         return next(iter(entry.classes))
     bare = (name for name, kind in entry.classes.items() if kind.strip and not kind.tensors)
     return next(bare, next(iter(entry.classes)) if len(entry.classes) == 1 else None)
@@ -334,6 +337,21 @@ def spec_of_base(base: Checkpoint, config: dict[str, object]) -> Spec:
         templates[_HEAD] = replace(templates[embeddings[0]], name=_HEAD)
         ties = [(_HEAD, embeddings[0], True)]
     return Spec.of_files("the model in --config", config, templates.values(), ties)
+
+
+def spec_of_own_tensors(checkpoint: Checkpoint) -> Spec:
+    """Describe a model that nothing else describes, by its own tensors and its config's tie."""
+    config = checkpoint.config or {}
+    values, heads = Values(config, {}), [n for n in checkpoint.tensors if n.endswith(_HEAD)]
+    spec = spec_of_base(checkpoint, config)
+    is_tied = values.get(TIE, values.get(f"text_config.{TIE}", bool(config) and not heads))
+    match config.get("architectures"):
+        case [str(architecture), *_] if not architecture.endswith(LANGUAGE_HEADS):
+            is_tied = is_tied and heads
+    embeddings = [name for name in checkpoint.tensors if name.endswith(_EMBEDDINGS)]
+    if not is_tied or len(embeddings) != 1:
+        return replace(spec, ties=[])
+    return replace(spec, ties=[(heads[0] if heads else _HEAD, embeddings[0], True)])
 
 
 def _vocabulary(config: dict[str, object]) -> int:

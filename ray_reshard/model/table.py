@@ -16,6 +16,7 @@ FOLDER = Path(__file__).with_name("types")
 TRANSFORMERS = "5.27.1"
 TIE = "tie_word_embeddings"
 LABELS = "len(id2label)"
+LABEL_KEYS = ("id2label", "label2id", "num_labels", "problem_type")
 
 Tensors = dict[str, dict[str, str]]
 """By module and the rest of the name: each axis's place in `sizes` (`_` if not known, `*` for

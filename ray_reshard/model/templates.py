@@ -61,6 +61,11 @@ class Template:
     def at(self, numbers: tuple[int, ...]) -> "Template | None":
         return self.by_layer.get(numbers[0]) if self.by_layer else self
 
+    def axis_of_tokens(self, shape: tuple[int, ...], tokens: int) -> int | None:
+        """Return the axis with an entry for each token. The table has no length for some biases."""
+        axis = 0 if self.shape == ((),) and not self.loops else self.vocabulary
+        return axis if axis is not None and shape[axis : axis + 1] == (tokens,) else None
+
     def allows(self, shape: tuple[int, ...]) -> bool:
         return self.has(shape) or (self.either_way and self.has((*shape[:-2], *shape[:-3:-1])))
 

@@ -11,31 +11,77 @@ from ray_reshard.core.errors import LayoutError, UnsupportedError, UsageError, s
 from ray_reshard.core.wrappers import is_training_state
 from ray_reshard.frameworks.framework import Request
 from ray_reshard.model.bind import Weights
-from ray_reshard.ops.casting import parse_dtype
+from ray_reshard.model.reconcile import untied
+from ray_reshard.model.spec import ties_head
+from ray_reshard.model.table import TIE
 from ray_reshard.ops.changes import without
 from ray_reshard.ops.config import computing_differences
+from ray_reshard.options import Options
+from ray_reshard.stages.inputs import Inputs
 
 if TYPE_CHECKING:
-    from ray_reshard.stages.merging import Trained
+    from ray_reshard.compute.adapters.adapter import Adapter
 
 log = logging.getLogger(__name__)
 
 
 def taken_apart(
-    sources: Sequence[Checkpoint], beside: Sequence[Checkpoint | None], request: Request
-) -> "tuple[list[tuple[Checkpoint, Trained | None]], Request]":
+    sources: Sequence[Checkpoint], inputs: Inputs, request: Request
+) -> "tuple[list[tuple[Checkpoint, Adapter | None]], Request]":
     """Return each source's plain weights with its own adapter, and what they ask of the import."""
-    parts: list[tuple[Checkpoint, Trained | None]] = [(source, None) for source in sources]
+    if len(sources) > 1 and request.writer.takes_adapter:
+        return [(_mean_of_adapters(sources, inputs.sources, request.options), None)], request
+    if len(sources) == 1 and request.options.weights is not None:
+        raise UsageError("--weights is for the mean of several sources, and there is only one.")
+    parts: list[tuple[Checkpoint, Adapter | None]] = [(source, None) for source in sources]
     if request.options.merge_lora:
-        from ray_reshard.stages.merging import parted
-
-        parts = list(map(parted, sources, beside))
+        parts = list(map(_with_own_adapter, sources, inputs.beside))
     if len(parts) == 1:
         return parts, request
     from ray_reshard.compute.average import disagreement
 
     parts = [(_without_training_state(checkpoint), own) for checkpoint, own in parts]
-    return parts, replace(request, is_mixed=disagreement([part[0] for part in parts]) is not None)
+    models = [checkpoint for checkpoint, _ in parts]
+    _refuse_factors(models)
+    configs = [model.config for model in models if model.config]
+    ties = {config.get(TIE) if (tie := ties_head(config)) is None else tie for config in configs}
+    return parts, replace(request, is_mixed=len(ties) > 1 or disagreement(models) is not None)
+
+
+def _with_own_adapter(
+    source: Checkpoint, beside: Checkpoint | None
+) -> "tuple[Checkpoint, Adapter]":
+    from ray_reshard.compute.adapters.adapter import taken_from
+    from ray_reshard.compute.adapters.live import with_trained_class
+
+    if beside is not None:
+        return source, _saved(beside, source)
+    base, adapter = taken_from(source)
+    return with_trained_class(base, adapter), adapter
+
+
+def _saved(checkpoint: Checkpoint, base: Checkpoint) -> "Adapter":
+    from ray_reshard.compute.adapters.adapter import Adapter
+
+    adapter = Adapter.of(checkpoint, base=base)
+    adapter.require_mergeable(with_base=False)
+    return adapter
+
+
+def _mean_of_adapters(
+    sources: Sequence[Checkpoint], runs: Sequence[Checkpoint], options: Options
+) -> Checkpoint:
+    """Return one saved adapter. `runs` are the sources as read, with their optimizers."""
+    from ray_reshard.compute.adapters.adapter import Adapter
+    from ray_reshard.compute.adapters.averaging import mean_adapter
+    from ray_reshard.compute.average import checked_weights
+
+    shares = checked_weights(options.weights, len(sources))
+    adapters = [Adapter.of(source, run=run) for source, run in zip(sources, runs, strict=True)]
+    checks = [check for adapter in adapters for check in adapter.comparisons()]
+    first = replace(sources[0], comparisons=checks, training=Training())
+    mean = mean_adapter(first, adapters, shares)
+    return replace(first, tensors=mean.saved(), adapter_config=mean.document)
 
 
 def _without_training_state(checkpoint: Checkpoint) -> Checkpoint:
@@ -47,36 +93,57 @@ def _without_training_state(checkpoint: Checkpoint) -> Checkpoint:
     return replace(without(checkpoint, names), training=Training())
 
 
-def combined(
-    models: "Sequence[tuple[Weights, Trained | None]]", adapter: Checkpoint | None, request: Request
-) -> Weights:
-    """Each source takes its own adapter, and their mean takes the one of --adapter."""
-    options, (weights, _) = request.options, models[0]
-    if len(models) == 1 and options.weights is not None:
-        raise UsageError("--weights is for the mean of several sources, and there is only one.")
-    if len(models) == 1 and not (options.merge_lora or adapter):
-        return weights
-    from ray_reshard.compute.average import average, checked_weights
-    from ray_reshard.stages.merging import merged, of_saved
+def _refuse_factors(checkpoints: Sequence[Checkpoint]) -> None:
+    if adapters := [each.url for each in checkpoints if each.parameters.adapters]:
+        raise UnsupportedError(
+            f"{adapters[0]} holds a LoRA adapter, and the mean of each factor is not the mean of "
+            "their product. Use --to peft for an adapter that is their mean. Or average the merged "
+            "models: add --merge-lora, or first merge each with convert --adapter."
+        )
 
-    dtype = parse_dtype(options.dtype or "bf16") if options.dtype or options.dequantize else None
-    weights, *others = (merged(model, own, dtype) if own else model for model, own in models)
-    if others:
-        _require_one_architecture([each.checkpoint for each in (weights, *others)])
-        shares = checked_weights(options.weights, len(models))
-        checkpoints = [each.checkpoint for each in (weights, *others)]
-        weights = weights.holding(average(checkpoints, shares))
-    return merged(weights, of_saved(adapter), dtype) if adapter else weights
+
+def combined(
+    models: "Sequence[tuple[Weights, Adapter | None]]", inputs: Inputs, request: Request
+) -> Weights:
+    """Each source takes its own adapter, and their mean takes those of --adapter."""
+    options, whole = request.options, inputs.sources[0]
+    merged = [
+        _merged(model, [(own, 1.0)], whole, options) if own else model for model, own in models
+    ]
+    weights = _mean(merged, options) if len(merged) > 1 else merged[0]
+    if not inputs.adapters:
+        return weights
+    adapters = (_saved(checkpoint, whole) for checkpoint in inputs.adapters)
+    return _merged(weights, list(zip(adapters, options.strengths, strict=True)), whole, options)
+
+
+def _merged(
+    weights: Weights, adapters: "list[tuple[Adapter, float]]", whole: Checkpoint, options: Options
+) -> Weights:
+    """`whole` is the source before --part took a part of it."""
+    from ray_reshard.compute.adapters.live import for_part
+    from ray_reshard.compute.adapters.merging import merged
+
+    if options.part:
+        adapters = [(for_part(adapter, whole, options.part), each) for adapter, each in adapters]
+    return merged(weights, adapters, is_cast=bool(options.dtype or options.dequantize))
+
+
+def _mean(models: list[Weights], options: Options) -> Weights:
+    from ray_reshard.compute.average import average, checked_weights
+
+    _require_one_architecture([each.checkpoint for each in models])
+    shares = checked_weights(options.weights, len(models))
+    if len({frozenset(each.ties) for each in models}) > 1:
+        tied = [each.checkpoint.url for each in models if each.ties]
+        models = [untied(each) or each if each.ties else each for each in models]
+        if not any(each.ties for each in models):
+            log.warning("Not all sources tie weights as %s does, so their mean does not.", tied[0])
+    return models[0].holding(average([each.checkpoint for each in models], shares))
 
 
 def _require_one_architecture(checkpoints: Sequence[Checkpoint]) -> None:
     """Equal shapes do not show that the weights have the same meaning."""
-    if adapters := [each.url for each in checkpoints if each.parameters.adapters]:
-        raise UnsupportedError(
-            f"{adapters[0]} holds a LoRA adapter, and the mean of each factor is not the mean of "
-            "their product. Average the merged models: add --merge-lora, or first merge each "
-            "adapter into its base with convert --adapter."
-        )
     for one, other in combinations([each for each in checkpoints if each.config], 2):
         if differences := computing_differences(one.config or {}, other.config or {}):
             raise LayoutError(

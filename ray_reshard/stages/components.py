@@ -66,7 +66,7 @@ def inputs_by_path(inputs: Inputs) -> dict[str, Inputs]:
                 f"{first.url} and {other.url} do not have the same parts, so they have no mean. "
                 "Average the folder of each part that they share."
             )
-    blank = Inputs(sources, [None] * len(sources), None, None)
+    blank = Inputs(sources, [None] * len(sources), [], None)
     return {
         path: replace(blank, sources=[source.components[path] for source in sources])
         for path in first.components

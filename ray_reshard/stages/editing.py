@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ray_reshard.compute.adapters.files import refuse_unmerged
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.computed import FLOAT32, sources_of
 from ray_reshard.core.dtypes import DType
@@ -17,7 +18,6 @@ from ray_reshard.model.bind import Weights, bind
 from ray_reshard.model.family import family_of
 from ray_reshard.model.forms import with_branches, with_records_split
 from ray_reshard.model.reconcile import with_transformed_counts
-from ray_reshard.ops import lora
 from ray_reshard.ops.apply import apply
 from ray_reshard.ops.casting import cast_checkpoint, parse_dtype
 from ray_reshard.ops.changes import select
@@ -34,7 +34,7 @@ def selected(checkpoint: Checkpoint, request: Request) -> Checkpoint:
     """The edits that see the names of the source, and so come before the import."""
     options = request.options
     if (request.takes_model or request.edits_model) and not options.merge_lora:
-        lora.refuse_unmerged(checkpoint, is_given=options.adapter is not None)
+        refuse_unmerged(checkpoint, is_given=bool(options.adapters))
     if checkpoint.config is not None:
         checkpoint = with_config(checkpoint, checkpoint.config)
     checkpoint = select(checkpoint, _listed(options.include), _listed(options.exclude))

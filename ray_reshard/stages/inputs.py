@@ -1,21 +1,44 @@
-"""All that a conversion reads: its sources, an adapter, and a model to imitate."""
+"""All that a conversion reads: its sources, their adapters, and a model to imitate."""
 
+import logging
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ray_reshard.compute.adapters.files import saved_weights, with_settings
+from ray_reshard.compute.adapters.files import (
+    PREFIX,
+    TRAINED_BESIDE,
+    WEIGHTS,
+    saved_folder,
+    saved_weights,
+    with_settings,
+)
 from ray_reshard.containers.merge import joining
 from ray_reshard.core.checkpoint import Checkpoint
-from ray_reshard.core.errors import IncompleteCheckpointError, UsageError
+from ray_reshard.core.coverage import prove_complete
+from ray_reshard.core.errors import (
+    DamagedCheckpointError,
+    IncompleteCheckpointError,
+    UnsupportedError,
+    UsageError,
+    some_names,
+)
+from ray_reshard.discovery.file_kinds import WHOLE_FILES
 from ray_reshard.frameworks.framework import Request
+from ray_reshard.frameworks.registry import file_reader
 from ray_reshard.options import SCHEMES, Options
 from ray_reshard.stages.moving_average import with_average_beside
 from ray_reshard.stages.reading import read
 from ray_reshard.storage.folder import Folder
+from ray_reshard.storage.store import StoredFile
 from ray_reshard.storage.urls import PathOrUrl, locate
+
+log = logging.getLogger(__name__)
+
+_WHOLE_MODEL = re.compile(r"(pytorch_|hf_)?model[-._]|consolidated")
 
 Sources = PathOrUrl | Sequence[PathOrUrl]
 """Several stand for their mean."""
@@ -23,12 +46,13 @@ Sources = PathOrUrl | Sequence[PathOrUrl]
 
 @dataclass(frozen=True, slots=True)
 class Inputs:
-    """They share one list of sources and one table of predictions."""
+    """The checkpoints that one conversion reads. They share their sources and predictions."""
 
     sources: list[Checkpoint]
     beside: list[Checkpoint | None]
     """For each source, the saved adapter in its folder that --merge-lora means."""
-    adapter: Checkpoint | None
+    adapters: list[Checkpoint]
+    """Those of --adapter, in order."""
     template: Checkpoint | None
 
 
@@ -40,8 +64,11 @@ def listed(src: Sources) -> list[PathOrUrl]:
 
 def read_inputs(src: Sources, request: Request, *, predict: bool) -> Inputs:
     options, plain = request.options, Options(source_storage=request.options.source_storage)
+    _ = options.strengths  # A mistake in them is reported before anything is read.
     sources, beside, trains = [], [], request.writer.trains and not request.averages
     for location in listed(src):
+        if request.writer.takes_adapter:
+            location = _own_file_of_adapter(location, options)
         source = read(
             location, options, request.family, predict=predict, optimizer=trains, whole_model=True
         )
@@ -49,16 +76,18 @@ def read_inputs(src: Sources, request: Request, *, predict: bool) -> Inputs:
         if options.merge_lora or request.writer.takes_adapter:
             folder = next(_folders(location, source, options))
             source = with_settings(source, _folders(location, source, options))
-            if options.merge_lora and saved_weights(folder) and not source.parameters.adapters:
-                saved = _adapter(folder.url, plain)
+            if request.writer.takes_adapter:
+                source = _with_weights_beside(source, plain, [source])
+            elif saved_weights(folder) and not source.parameters.adapters:
+                saved = _adapter(folder.url, plain, [source])
         sources.append(source)
         beside.append(saved)
-    adapter = None if options.adapter is None else _adapter(options.adapter, plain)
+    adapters = [_adapter(location, plain, sources) for location in options.adapters]
     template = _template(options.files["quantize"], plain) if "quantize" in options.files else None
-    *shared, adapter, template = _sharing([*sources, *beside, adapter, template])
-    return Inputs(
-        [*filter(None, shared[: len(sources)])], shared[len(sources) :], adapter, template
-    )
+    count = len(sources)
+    *shared, template = _sharing([*sources, *beside, *adapters, template])
+    sources, adapters = [*filter(None, shared[:count])], [*filter(None, shared[2 * count :])]
+    return Inputs(sources, shared[count : 2 * count], adapters, template)
 
 
 def _folders(location: PathOrUrl, checkpoint: Checkpoint, options: Options) -> Iterator[Folder]:
@@ -68,11 +97,74 @@ def _folders(location: PathOrUrl, checkpoint: Checkpoint, options: Options) -> I
     return (Folder.open(store, at) for at in dict.fromkeys(near) if at.rpartition("://")[2])
 
 
-def _adapter(location: str, options: Options) -> Checkpoint:
+def _adapter(location: str, options: Options, bases: Sequence[Checkpoint]) -> Checkpoint:
     store, url = locate(location, options.source_storage)
     file = saved_weights(Folder.open(store, url))
     checkpoint = read(file.url if file else url, options, None, predict=False)
-    return with_settings(checkpoint, _folders(location, checkpoint, options))
+    checkpoint = with_settings(checkpoint, _folders(location, checkpoint, options))
+    return _with_weights_beside(checkpoint, options, bases)
+
+
+def _own_file_of_adapter(location: PathOrUrl, options: Options) -> PathOrUrl:
+    """Name peft's file in a folder that has trained weights beside it, which are no checkpoint."""
+    folder = Folder.open(*locate(location, options.source_storage))
+    names = [name for name in WEIGHTS if name in folder.files]
+    return folder.files[names[0]].url if names and folder.matching(TRAINED_BESIDE) else location
+
+
+def _with_weights_beside(
+    adapter: Checkpoint, options: Options, bases: Sequence[Checkpoint]
+) -> Checkpoint:
+    """Add the weights that were trained in full, which some trainers save beside peft's file."""
+    if (url := saved_folder(adapter)) is None:
+        return adapter
+    folder = Folder.open(locate(url, options.source_storage)[0], url)
+    of_bases = {source.url for base in bases for source in base.sources}
+    for _, file in folder.matching(WHOLE_FILES):
+        if file.name in WEIGHTS or file.url in of_bases:
+            continue
+        if (beside := _trained_in(file)) is None:
+            log.warning("Left out %s: it is no part of the adapter beside it.", file.url)
+            continue
+        beside = joining(adapter, beside)
+        tensors = {n if PREFIX in n else PREFIX + n: t for n, t in beside.tensors.items()}
+        if tensors:
+            log.warning(
+                "Took %s from %s, beside the adapter.", some_names(beside.tensors), file.url
+            )
+        # Trainers load these first, and then the adapter.
+        more = {name: tensor for name, tensor in tensors.items() if name not in adapter.tensors}
+        skipped = {name: why for name, why in adapter.skipped.items() if name != file.name}
+        adapter = replace(adapter, tensors=adapter.tensors | more, skipped=skipped)
+    return adapter
+
+
+def _trained_in(file: StoredFile) -> Checkpoint | None:
+    """Read a file beside an adapter, unless it is a whole model, another adapter or no weights."""
+    is_known, reader = re.fullmatch(TRAINED_BESIDE, file.name), file_reader(file.name)
+    if reader is None or _WHOLE_MODEL.match(file.name):
+        return None
+    try:
+        checkpoint = reader.read(file)
+    except (UnsupportedError, DamagedCheckpointError):
+        if is_known:
+            raise
+        return None
+    prove_complete(checkpoint)
+    names = checkpoint.tensors
+    if is_known:
+        return checkpoint
+    weights = [name for name in names if f".{name}".endswith(".weight")]
+    if not weights or any(".base_layer." not in name for name in checkpoint.parameters.adapters):
+        return None
+    if all(name.startswith(PREFIX) for name in names):
+        return checkpoint
+    raise UnsupportedError(
+        f"{file.url} lies beside an adapter and holds weights, such as {some_names(weights, 2)}, "
+        "and whether they were trained with it would be a guess. If they were, and have the "
+        f"model's names, call the file non_lora_trainables{os.path.splitext(file.name)[1]}. If "
+        "not, move it out of the folder."
+    )
 
 
 def _template(location: str, options: Options) -> Checkpoint:

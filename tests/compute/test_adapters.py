@@ -6,11 +6,20 @@ import numpy as np
 import pytest
 
 import ray_reshard
-from ray_reshard.core.errors import ReshardError, UnsupportedError
+from ray_reshard.core.errors import ReshardError, UnsupportedError, UsageError
 from tests.support.command import run
+from tests.support.jobs import statuses, write_job
 from tests.support.models import llama
-from tests.support.quantised import FORMS, adapter_for, floats, meaning, quantised, with_adapter
-from tests.support.tensors import assert_same_bits, load_whole, random_bits, save_file
+from tests.support.quantised import (
+    BF16,
+    FORMS,
+    adapter_for,
+    floats,
+    meaning,
+    quantised,
+    with_adapter,
+)
+from tests.support.tensors import assert_same_bits, load_file, load_whole, random_bits, save_file
 
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
 ADAPTER = {f"{Q}.lora_A.weight": random_bits((2, 16)), f"{Q}.lora_B.weight": random_bits((32, 2))}
@@ -106,6 +115,9 @@ def test_a_base_takes_the_adapter_beside_it(bench, place):
         ({"alora_invocation_tokens": [1]}, "alora"),
         ({"peft_type": "LOHA"}, "LOHA"),
         ({"init_lora_weights": "pissa"}, "changes the base"),
+        ({"init_lora_weights": "loftq"}, "init_lora_weights 'loftq'"),
+        ({"arrow_config": {"top_k": 3}}, "arrow_config"),
+        ({"megatron_config": {"num_layers": 1}}, "megatron_config"),
         ({"r": 3}, "says rank 3"),
         ({"r": None}, "would be a guess"),
         ({"lora_alpha": None}, "would be a guess"),
@@ -129,7 +141,10 @@ def test_settings_that_we_cannot_follow_are_refused(bench, tmp_path, settings, m
             {name.replace(".0.", ".7."): a for name, a in ADAPTER.items()},
             "layers.7.*matches nothing",
         ),
-        ({"base_model.model.score.weight": random_bits((2, 16))}, "score.*matches nothing"),
+        ({"base_model.model.score.weight": random_bits((2, 15))}, "score.*does not fit"),
+        ({"base_model.model.model.gate.weight": random_bits((2, 16))}, "gate.*matches nothing"),
+        ({f"{Q}.lora_A.weight": random_bits((16,))}, r"lora_A.*\[16\].*FSDP"),
+        ({f"{Q}.lora_diag": random_bits((2,))}, "lora_diag.*not known"),
         ({f"{Q.replace('q_', 'k_')}.lora_A.weight": random_bits((2, 16))}, "lacks a factor"),
         ({f"{Q}.lora_B.weight": random_bits((31, 2))}, r"makes \[31, 16\]"),
         ({"base_model.model.lm_head.weight": random_bits((101, 16))}, "embed_tokens"),
@@ -196,3 +211,155 @@ def test_a_pattern_that_makes_pythons_re_hang_is_matched(bench, tmp_path):
     adapter = adapter_for(tensors, tmp_path / "adapter", alpha_pattern={"(.*)*(.*)*x": 1})
     target = bench.convert(bench.source(tensors, config), adapter=adapter)
     assert_close(load_whole(target), with_adapter(tensors, adapter))
+
+
+EMBEDDING, HEAD, NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
+ROWS = "model.embed_tokens.token_adapter.trainable_tokens_delta"
+
+
+def adapter_with(tensors, folder, more, **settings):
+    file = adapter_for(tensors, folder, **settings) / "adapter_model.safetensors"
+    save_file(file, load_file(file) | {f"base_model.model.{n}": a for n, a in more.items()})
+    return folder
+
+
+def test_several_adapters_with_strengths_are_rounded_once(bench, tmp_path):
+    tensors, config = floats()
+    source, out = bench.source(tensors, config), tmp_path / "out"
+    one, two = (
+        adapter_for(tensors, tmp_path / "one"),
+        adapter_for(tensors, tmp_path / "two", lora_alpha=16),
+    )
+    arguments = ["--adapter", one, "--adapter", two, "--adapter-scale", "-0.5,0.75"]
+    run("convert", source, out, *arguments)
+    exact = ray_reshard.load(source, adapter=(one, two), adapter_scale=[-0.5, 0.75], dtype="fp32")
+    assert_close(exact, with_adapter(tensors, one))  # -0.5 + 2 * 0.75 is 1.
+    assert_same_bits(load_whole(out), {name: array.astype(BF16) for name, array in exact.items()})
+    run("diff", source, out, *arguments)
+    assert not ray_reshard.diff(source, out, adapter=[one, two]).equal
+
+
+@pytest.mark.parametrize("strength", [0, 0.25, 1])
+def test_a_strength_multiplies_all_that_an_adapter_changes(bench, tmp_path, strength):
+    tensors, config = floats(dtype=np.float32)
+    (size, width), indices = tensors[EMBEDDING].shape, [7, 2, 3]
+    grown = {n: np.vstack([tensors[n], np.ones((2, width), "f4")]) for n in (EMBEDDING, HEAD)}
+    more = grown | {NORM: tensors[NORM] + 1, ROWS: np.full((3, width), [[1], [2], [3]], "f4")}
+    adapter = adapter_with(tensors, tmp_path / "a", more, trainable_token_indices=indices)
+    trained = with_adapter(tensors, adapter) | {NORM: more[NORM]}
+    trained[EMBEDDING][indices] = more[ROWS]
+    expected = {name: old + strength * (trained[name] - old) for name, old in tensors.items()}
+    expected |= {name: np.vstack([expected[name], grown[name][size:]]) for name in grown}
+    result = bench.whole(bench.source(tensors, config), adapter=adapter, adapter_scale=strength)
+    assert_close(result, expected)
+    assert_same_bits({HEAD: result[HEAD]}, {HEAD: grown[HEAD]})
+
+
+@pytest.mark.parametrize(("count", "scale"), [(0, 1), (1, [1, 1]), (2, 1), (1, np.nan), (1, "1")])
+def test_each_adapter_needs_one_finite_strength(bench, tmp_path, count, scale):
+    with pytest.raises(UsageError, match=r"adapter.scale"):
+        bench.convert(bench.source(*llama()), adapter=[tmp_path / "a"] * count, adapter_scale=scale)
+
+
+def test_a_later_adapter_that_replaces_an_earlier_ones_work_says_so(bench, tmp_path, caplog):
+    tensors, config = floats(dtype=np.float32)
+    adapters = [adapter_with(tensors, tmp_path / str(n), {NORM: tensors[NORM] + n}) for n in (1, 2)]
+    result = bench.whole(bench.source(tensors, config), adapter=adapters)
+    assert_same_bits({NORM: result[NORM]}, {NORM: tensors[NORM] + 2})
+    assert f"has its own {NORM!r}" in caplog.text
+
+
+@pytest.mark.parametrize("known", [True, False])
+@pytest.mark.parametrize("row", [None, 0, 40_000])
+def test_saved_ends_stay_tied_unless_one_element_differs(bench, tmp_path, row, known):
+    tensors, config = floats(dtype=np.float32, layers=1)
+    config |= {"tie_word_embeddings": True} | ({} if known else {"model_type": "own"})
+    width = tensors.pop(HEAD).shape[1]
+    more = {name: np.ones((40_001, width), "f4") for name in (EMBEDDING, HEAD)}
+    if row is not None:
+        more[HEAD][row, 3] = 2
+    adapter = adapter_with(tensors, tmp_path / "adapter", more)
+    target = bench.convert(bench.source(tensors, config), adapter=adapter, to="hf")
+    stated, result = json.loads((target / "config.json").read_text()), load_whole(target)
+    assert (stated["tie_word_embeddings"], stated["vocab_size"]) == (row is None, 40_001)
+    expected = {EMBEDDING: more[EMBEDDING]} if row is None else more
+    assert_same_bits({name: result[name] for name in more if name in result}, expected)
+
+
+def test_trained_rows_may_follow_the_last_but_leave_no_gap(bench, tmp_path):
+    tensors, config = floats(layers=1)
+    size, width = tensors.pop(HEAD).shape
+    source = bench.source(tensors, config | {"tie_word_embeddings": True})
+    rows = np.full((2, width), [[1.001], [2]], "f4")
+    adapter = adapter_with(
+        tensors, tmp_path / "a", {ROWS: rows}, trainable_token_indices=[size + 1, size]
+    )
+    for dtype, kind in ((None, BF16), ("fp16", "f2"), ("fp32", "f4")):
+        expected = np.vstack([tensors[EMBEDDING].astype("f4"), rows[::-1]]).astype(kind)
+        result = bench.whole(source, adapter=adapter, to="hf", dtype=dtype)
+        assert_same_bits({EMBEDDING: result[EMBEDDING]}, {EMBEDDING: expected})
+    for indices in ([size + 1, 0], [-1, 0], [1]):
+        adapter_with(tensors, adapter, {ROWS: rows}, trainable_token_indices=indices)
+        with pytest.raises(UnsupportedError, match="trainable_token_indices"):
+            bench.convert(source, adapter=adapter)
+
+
+def test_no_file_of_weights_beside_an_adapter_goes_unnoticed(bench, tmp_path, caplog):
+    tensors, config = floats(dtype=np.float32)
+    source, adapter = bench.source(tensors, config), adapter_for(tensors, tmp_path / "adapter")
+    save_file(adapter / "ema.safetensors", ADAPTER)
+    save_file(adapter / "model.safetensors", tensors)
+    save_file(file := adapter / "norm.safetensors", {NORM: tensors[NORM] + 1})
+    with pytest.raises(UnsupportedError, match=r"norm\.safetensors.*non_lora_trainables"):
+        bench.convert(source, adapter=adapter)
+    file.rename(adapter / "non_lora_trainables.safetensors")
+    result = bench.whole(source, adapter=adapter)
+    assert_close(result, with_adapter(tensors, adapter) | {NORM: tensors[NORM] + 1})
+    assert all(f"Left out {adapter}/{name}.safetensors" in caplog.text for name in ("ema", "model"))
+
+
+@pytest.mark.parametrize("options", [{"merge_lora": True}, {"to": "peft"}])
+def test_factors_that_were_not_gathered_are_refused_in_a_trainers_state(bench, options):
+    empty = {name: np.zeros(0, "f4") for name in ADAPTER}
+    source = bench.source(empty | {f"{Q}.base_layer.weight": random_bits((32, 16))})
+    (source / "adapter_config.json").write_text('{"r": 2, "lora_alpha": 4}')
+    with pytest.raises(UnsupportedError, match=r"lora_A.*\[0\].*ZeRO-3"):
+        bench.convert(source, **options)
+
+
+def test_the_mean_of_adapters_is_an_adapter(bench, tmp_path):
+    tensors, config = floats(dtype=np.float32)
+    sources = [adapter_for(tensors, tmp_path / str(a), lora_alpha=a) for a in (2, 10)]
+    run("average", *sources, tmp_path / "mean", "--to", "peft", "--weights", "1,3")
+    assert json.loads((tmp_path / "mean/adapter_config.json").read_text())["r"] == 8
+    result = bench.whole(bench.source(tensors, config), adapter=tmp_path / "mean")
+    assert_close(result, with_adapter(tensors, sources[0]))  # The mean of the alphas is 8.
+    assert "--to peft" in run("average", *sources, tmp_path / "no", status=1).stderr
+
+
+def test_a_job_follows_a_lora_run(bench, tmp_path):
+    tensors, config = floats(dtype=np.float32)
+    base, fixed = bench.source(tensors, config), adapter_for(tensors, tmp_path / "fixed")
+    targets = [
+        {"path": "out/{step}"},
+        {
+            "path": "last",
+            "adapter": ["fixed", "run/checkpoint-{step}"],
+            "adapter_scale": [-1, 2],
+            "overwrite": True,
+        },
+    ]
+    job = write_job(tmp_path, source=base.name, adapter="run/checkpoint-{step}", targets=targets)
+    assert statuses(ray_reshard.run(job)) == []
+    adapter_for(tensors, tmp_path / "run/checkpoint-9")
+    settings = (
+        adapter_for(tensors, tmp_path / "run/checkpoint-10", lora_alpha=0) / "adapter_config.json"
+    )
+    settings.rename(tmp_path / "late")
+    assert statuses(ray_reshard.run(job)) == [(10, "unfinished")] * 2 + [(9, "converted")] * 2
+    for name in ("out/9", "last"):
+        assert_close(load_whole(tmp_path / name), with_adapter(tensors, fixed))
+    (tmp_path / "late").rename(settings)
+    assert statuses(ray_reshard.run(job)) == [(10, "converted")] * 2
+    assert_close(load_whole(tmp_path / "out/10"), tensors)
+    assert statuses(ray_reshard.run(job)) == [(10, "skipped")] * 2

@@ -126,3 +126,30 @@ def test_configs_may_differ_in_spelling_and_in_what_concerns_training(bench):
     new |= {"use_cache": False, "eos_token_id": [2, 7], "transformers_version": "5.1.0"}
     sources = [bench.source(MODELS[0], CONFIG | old), bench.source(MODELS[1], CONFIG | new)]
     assert_same_bits(ray_reshard.load(sources), mean(MODELS[:2], [1, 1]))
+
+
+@pytest.mark.parametrize("to", ["hf", "safetensors"])
+@pytest.mark.parametrize("stores_head", [False, True])
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_mean_of_a_tied_and_an_untied_model_is_untied(bench, tmp_path, order, stores_head, to):
+    tied = MODELS[0] | {"lm_head.weight": MODELS[0]["model.embed_tokens.weight"]}
+    stored = {name: array for name, array in tied.items() if stores_head or "lm_head" not in name}
+    sources = [
+        bench.source(stored, CONFIG | {"tie_word_embeddings": True}),
+        bench.source(MODELS[1], CONFIG),
+    ]
+    ray_reshard.average(sources[::order], tmp_path / "out", to=to)
+    assert_same_bits(load_whole(tmp_path / "out"), mean([tied, MODELS[1]], [1, 1]))
+    assert not json.loads((tmp_path / "out/config.json").read_text()).get("tie_word_embeddings")
+
+
+def test_a_counter_is_the_first_sources(bench, caplog):
+    def norm(count):
+        return {
+            "bn.running_mean": np.full(3, count, "f4"),
+            "bn.num_batches_tracked": np.array(count),
+        }
+
+    result = ray_reshard.load([bench.source(norm(10)), bench.source(norm(20))])
+    assert_same_bits(result, norm(15) | {"bn.num_batches_tracked": np.array(10)})
+    assert "bn.num_batches_tracked" in caplog.text

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.command import run
 from tests.support.shared import shared_path
-from tests.support.tensors import assert_same_bits, load_file, load_whole
+from tests.support.tensors import assert_within_ulps, load_file, load_whole
 
 CASES = [
     *("diffusers-name", "sentence-modules"),
@@ -19,6 +19,8 @@ CASES = [
     ),
     *("mistral-consolidated", "model-state", "other-model-type", "stale-index"),
     *("torchtune-parts", "ungathered", "verl-megatron", "weights-beside"),
+    *("saved-embeddings", "trainable-tokens", "new-head", "beside-adapter", "text-adapter"),
+    "ungathered-adapter",
 ]
 
 
@@ -33,6 +35,7 @@ def test_a_job_gives_its_stated_result(tmp_path, name):
     if is_refused:
         assert not out.exists()
     else:
-        assert_same_bits(load_whole(out), load_file(folder / "expected.safetensors"))
+        expected = load_file(folder / "expected.safetensors")
+        assert_within_ulps(load_whole(out), expected, case.get("ulps", 0))
     for name, original in case.get("files", {}).items():
         assert (out / name).read_bytes() == (folder / (original or out / name)).read_bytes(), name

@@ -76,3 +76,17 @@ def assert_same_bits(actual, expected):
     for name, array in expected.items():
         assert (actual[name].dtype, actual[name].shape) == (array.dtype, array.shape), name
         assert actual[name].tobytes() == array.tobytes(), name
+
+
+def assert_within_ulps(actual, expected, ulps):
+    """Each float may be so many representable values away. All else must have the same bits."""
+    assert sorted(actual) == sorted(expected)
+    for name, array in expected.items():
+        if not ulps or "float" not in array.dtype.name:
+            assert_same_bits({name: actual[name]}, {name: array})
+            continue
+        assert (actual[name].dtype, actual[name].shape) == (array.dtype, array.shape), name
+        bits = (each.view(f"i{each.itemsize}").astype(object) for each in (actual[name], array))
+        magnitude = (1 << 8 * array.itemsize - 1) - 1
+        one, other = (np.where(each < 0, -(each & magnitude), each) for each in bits)
+        assert np.abs(one - other).max(initial=0) <= ulps, name

@@ -1,208 +1,252 @@
-"""Merging an adapter into the tensors that it names."""
+"""Merging an adapter into its base, so that the result computes what the two did together."""
 
+import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
-from functools import cached_property
+
+import numpy as np
 
 from ray_reshard.compute import lora
-from ray_reshard.compute.adapters.names import Adapter, plain
-from ray_reshard.compute.adapters.settings import Settings
+from ray_reshard.compute.adapters.adapter import Adapter
+from ray_reshard.compute.adapters.changes import Change, Changes, Update
+from ray_reshard.compute.adapters.files import without_adapter_files
+from ray_reshard.compute.adapters.live import LiveModel, as_trained_class
 from ray_reshard.core import remap
-from ray_reshard.core.arrays import Shape
-from ray_reshard.core.checkpoint import Checkpoint
+from ray_reshard.core.arrays import Array
+from ray_reshard.core.checkpoint import CONFIG, Checkpoint
+from ray_reshard.core.computed import FLOAT32, is_computed
 from ray_reshard.core.dtypes import DType
-from ray_reshard.core.errors import UnsupportedError
+from ray_reshard.core.errors import UnsupportedError, some_names
+from ray_reshard.core.sources import ZEROS, Source
 from ray_reshard.core.tensor import Tensor
-from ray_reshard.core.wrappers import unwrapped
+from ray_reshard.core.tokenizer import (
+    is_tokenizer_file,
+    largest_token,
+    special_token,
+    with_trained_files,
+)
+from ray_reshard.core.units import MIB
+from ray_reshard.model.bind import Weights
+from ray_reshard.model.formulas import Values
+from ray_reshard.model.reconcile import untied, with_replaced_tensors
+from ray_reshard.model.table import LABEL_KEYS
+from ray_reshard.ops.config import with_config
 
-_LINEAR = {"lora_A", "lora_B"}
-_EMBEDDING = {"lora_embedding_A", "lora_embedding_B"}
-_MAGNITUDES, _BIAS = "lora_magnitude_vector", "lora_B.bias"
+log = logging.getLogger(__name__)
+
+_BLOCK = 4 * MIB
 
 
-class UnmatchedError(UnsupportedError):
-    """The base has no tensor of such a name, though it may under the names of another form."""
-
-
-class Merge:
-    """`is_turned` says of a weight whether it is stored inputs by outputs, if that is known.
-
-    `tied` are the weights that the base has under several names.
-    """
-
-    def __init__(
-        self,
-        base: Checkpoint,
-        adapter: Adapter,
-        settings: Settings,
-        is_turned: Callable[[str], bool | None],
-        tied: Sequence[Tensor],
-    ) -> None:
-        self._base, self._adapter, self._settings, self._tied = base, adapter, settings, tied
-        self._is_turned, self._made = is_turned, dict[str, Tensor]()
-        forms = [(n, form, name) for name in base.tensors for n, form in enumerate(unwrapped(name))]
-        self._names = {form: name for _, form, name in sorted(forms, reverse=True)}
-
-    def tensors(self, dtype: DType | None) -> dict[str, Tensor]:
-        """Return those of the base that change. `dtype` is what all will be cast to."""
-        for own, tensor in self._adapter.whole.items():
-            name = self._find(plain(own), own)
-            self._made[name] = _in_place_of(self._base.tensors[name], tensor, dtype)
-            if not (own in self._adapter.copies or self._settings.trains_a_copy(own)):
-                for twin in self._twins(name):
-                    self._made.setdefault(twin, self._made[name])
-        for module, factors in self._adapter.factors.items():
-            kinds = factors.keys() - {_MAGNITUDES, _BIAS}
-            if kinds not in (_LINEAR, _EMBEDDING):
-                raise self._refusal(module, f"has {sorted(factors)}, and lacks a factor")
-            if (_MAGNITUDES in factors) != self._settings.use_dora:
-                raise self._refusal(module, f"contradicts use_dora: {self._settings.use_dora}")
-            if module in self._stacks:
-                self._merge_stack(self._stacks[module], module, factors)
-            else:
-                self._merge_matrix(module, factors)
-        return self._made
-
-    def _twins(self, name: str) -> list[str]:
-        """Loading a tied weight by one of its names changes it for all."""
-        weight, tensors = self._base.tensors[name], self._base.tensors
-        is_tied = any(map(weight.has_same_pieces, self._tied))
-        return (
-            [twin for twin in tensors if weight.has_same_pieces(tensors[twin])] if is_tied else []
-        )
-
-    def _merge_matrix(self, module: str, factors: Mapping[str, Tensor]) -> None:
-        own, is_embedding = f"{plain(module)}.weight", "lora_A" not in factors
-        name = self._find(own, module)
-        down, up = (factors[kind] for kind in sorted(_EMBEDDING if is_embedding else _LINEAR))
-        down, up, weight = _flat(down), _flat(up), _flat(stored := self._current(name))
-        key = own if self._is_targeted(own) else plain(module)
-        self._require_rank(module, key, down, up, 1)
-        product = (up.shape[0], down.shape[1])
-        turned = is_embedding or self._turned(name, module, weight.shape, product)
-        if turned is None:
-            turned = self._settings.fan_in_fan_out
-        if (weight := _turn(weight, turned)).shape != product:
-            raise self._misfit(module, name, product)
-        scaling, magnitudes = self._settings.scaling(key), factors.get(_MAGNITUDES)
-        if magnitudes is not None:
-            if magnitudes.size != product[0]:
-                raise self._refusal(module, f"has {magnitudes.size} magnitudes, not {product[0]}")
-            magnitudes = remap.reshape(magnitudes, (product[0], 1))
-        made = lora.merged(self._base, name, weight, (up, down), scaling, magnitudes)
-        made = remap.reshape(_turn(made, turned), stored.shape)
-        self._made[name] = replace(made, fusion=stored.fusion)
-        if _BIAS in factors:
-            name = self._find(f"{plain(module)}.bias", module)
-            if (bias := self._current(name)).shape != factors[_BIAS].shape:
-                raise self._misfit(module, name, factors[_BIAS].shape)
-            self._made[name] = lora.with_bias(self._base, name, bias, factors[_BIAS], scaling)
-
-    def _merge_stack(self, own: str, module: str, factors: Mapping[str, Tensor]) -> None:
-        """The experts' factors follow each other in A, and take turns in B."""
-        name = self._names[own]
-        stack, down, up = self._current(name), factors["lora_A"], factors["lora_B"]
-        count, rank = stack.shape[0], self._settings.rank(own)
-        self._require_rank(module, own, down, up, count)
-        downs = remap.unstack(remap.reshape(down, (count, rank, down.shape[1])))
-        ups = remap.unstack(remap.reshape(up, (up.shape[0], rank, count)), 2)
-        turned, scaling = self._stack_is_turned(module), self._settings.scaling(own)
-        made = [
-            _turn(lora.merged(self._base, name, _turn(weight, turned), pair, scaling), turned)
-            for weight, pair in zip(remap.unstack(stack), zip(ups, downs, strict=True), strict=True)
-        ]
-        self._made[name] = replace(remap.stack(made), fusion=stack.fusion)
-
-    @cached_property
-    def _stacks(self) -> dict[str, str]:
-        """peft does not name the parameter that it adapts, so that is found by its shape."""
-        found: dict[str, str] = {}
-        leaves = {target.rpartition(".")[2] for target in self._settings.target_parameters or ()}
-        for module, factors in self._adapter.factors.items():
-            owns = [own for leaf in leaves if self._is_targeted(own := f"{plain(module)}.{leaf}")]
-            if f"{plain(module)}.weight" in self._names or not owns:
-                continue
-            if not (factors.keys() == _LINEAR and {f.ndim for f in factors.values()} == {2}):
-                raise self._refusal(module, "is no pair of matrices")
-            shapes = {own: self._base.tensors[self._find(own, module)].shape for own in owns}
-            product = sorted(self._product(module))
-            fitting = [own for own, s in shapes.items() if len(s) == 3 and sorted(s[1:]) == product]
-            if len(fitting) != 1 or fitting[0] in found.values():
-                raise self._refusal(module, f"does not fit exactly one of {sorted(owns)}")
-            found[module] = fitting[0]
-        return found
-
-    def _stack_is_turned(self, module: str) -> bool:
-        """A square stack lies as the others do. Without any, peft's release must tell."""
-        for other in (module, *self._stacks):
-            shape = self._base.tensors[self._names[self._stacks[other]]].shape[1:]
-            if shape[0] != shape[1]:
-                return shape != self._product(other)
-        if self._is_turned(self._names[self._stacks[module]]):
-            return True
-        parent = plain(module)
-        first, last = (
-            self._names.get(f"{parent}.{leaf}") for leaf in ("gate_up_proj", "down_proj")
-        )
-        if first and last:
-            (_, rows, _), (_, _, inner) = (self._base.tensors[name].shape for name in (first, last))
-            release = [
-                int(n) for n in (self._settings.peft_version or "0").split(".")[:2] if n.isdigit()
-            ]
-            if rows == 2 * inner and release >= [0, 22]:
-                return False
-        raise self._refusal(module, "adapts square experts, whose orientation would be a guess")
-
-    def _turned(self, name: str, module: str, shape: Shape, product: Shape) -> bool | None:
-        return self._is_turned(name) if shape[0] == shape[1] else shape != product
-
-    def _product(self, module: str) -> Shape:
-        factors = self._adapter.factors[module]
-        return factors["lora_B"].shape[0], factors["lora_A"].shape[1]
-
-    def _is_targeted(self, own: str) -> bool:
-        return any(f".{own}".endswith(f".{end}") for end in self._settings.target_parameters or ())
-
-    def _require_rank(self, module: str, key: str, down: Tensor, up: Tensor, count: int) -> None:
-        if not down.shape[0] == up.shape[1] == count * (rank := self._settings.rank(key)) > 0:
-            shapes = f"{list(down.shape)} and {list(up.shape)}"
-            raise self._refusal(module, f"has factors of {shapes}, but the config says rank {rank}")
-
-    def _current(self, name: str) -> Tensor:
-        if not (tensor := self._made.get(name, self._base.tensors[name])).dtype.is_float:
-            raise self._refusal(name, f"is {tensor.dtype} in the base, and cannot be added to")
-        return tensor
-
-    def _find(self, own: str, module: str) -> str:
-        if own not in self._names:
-            raise UnmatchedError(
-                f"{module!r} of {self._adapter.url} matches nothing: {self._base.url} has no "
-                f"{own!r}. Check that this is the adapter's base, with the same head."
+def merged(
+    weights: Weights, adapters: Sequence[tuple[Adapter, float]], *, is_cast: bool = False
+) -> Weights:
+    """Merge adapters in order, each with its strength. `is_cast` says that --dtype will follow."""
+    earlier: set[str] = set()
+    for adapter, strength in adapters:
+        before = weights
+        weights = as_trained_class(weights.holding(_with_files_of(adapter, weights)), adapter)
+        live = LiveModel(weights, adapter)
+        changes = dict(Changes(live, adapter).by_name)
+        if replaced := [name for name, c in changes.items() if c.whole and name in earlier]:
+            log.warning(
+                "%s has its own %s, which replaces what an earlier adapter made of that.",
+                *(adapter.url, some_names(replaced)),
             )
-        return self._names[own]
+        earlier.update(changes)
+        weights, changes = _with_true_ties(live, changes, adapter.url)
+        made = {n: _result(live, n, change, strength, is_cast) for n, change in changes.items()}
+        stored, ties = weights.checkpoint.tensors, weights.ties
+        made |= {copy: made[first] for copy, first in ties.items() if first in made}
+        unstored = {*ties, *ties.values()} - stored.keys()
+        made = live.as_stored({name: t for name, t in made.items() if name not in unstored})
+        weights = with_replaced_tensors(weights, made, adapter.url)
+        if adapter.saved_with is not None:
+            weights = _with_settings_of(adapter.saved_with, weights, before, made)
+    return weights
 
-    def _misfit(self, module: str, name: str, shape: Shape) -> UnsupportedError:
-        found = list(self._current(name).shape)
-        return self._refusal(module, f"makes {list(shape)}, but {name!r} has shape {found}")
 
-    def _refusal(self, module: str, cause: str) -> UnsupportedError:
-        return UnsupportedError(
-            f"{module!r} of {self._adapter.url} {cause}. Check that the adapter, its "
-            "adapter_config.json and the base belong together."
+def _with_files_of(adapter: Adapter, weights: Weights) -> Checkpoint:
+    base = without_adapter_files(weights.checkpoint, merged=(saved := adapter.saved_with))
+    if saved is None:
+        return base
+    base = replace(base, comparisons=[*base.comparisons, *adapter.comparisons()])
+    return with_trained_files(base, saved)
+
+
+def _result(live: LiveModel, name: str, change: Change, strength: float, is_cast: bool) -> Tensor:
+    """Return a changed weight. A strength multiplies its difference from the base's."""
+    checkpoint, old = live.weights.checkpoint, live.tensors.get(name)
+    start = change.whole or live.tensors[name]
+    dtype = old.dtype if old else _usual_dtype(checkpoint)
+    if start.dtype.is_float and dtype.is_float:
+        # peft trains in float32, and a merged model has one dtype. Values are rounded only once.
+        given = (start.dtype, change.tokens.rows.dtype if change.tokens else dtype, dtype)
+        is_widened = is_cast and len(set(given)) > 1
+        start = replace(start, dtype=max(FLOAT32, *given, key=_width) if is_widened else dtype)
+    if change.only_adds:
+        return change.applied(checkpoint, name, start, strength)
+    new = change.applied(checkpoint, name, start, 1.0)
+    if strength == 1 or old is None or not new.dtype.is_float:
+        return new
+    if old.shape == new.shape:
+        return replace(lora.between(checkpoint, name, old, new, strength), dtype=new.dtype)
+    template = live.weights.template(name)
+    if not (template and template.vocabulary == 0 and old.shape[1:] == new.shape[1:]):
+        return new
+    rows = min(old.shape[0], new.shape[0])
+    kept, added = remap.split(new, 0, [rows, new.shape[0] - rows])
+    kept = lora.between(checkpoint, name, remap.narrow(old, 0, 0, rows), kept, strength)
+    return remap.concatenate([replace(kept, dtype=new.dtype), added], 0)
+
+
+def _width(dtype: DType) -> int:
+    return dtype.size
+
+
+def _usual_dtype(checkpoint: Checkpoint) -> DType:
+    floats = (tensor for tensor in checkpoint.tensors.values() if tensor.dtype.is_float)
+    return max(floats, key=lambda tensor: tensor.size).dtype
+
+
+def _with_settings_of(
+    saved: Checkpoint, weights: Weights, before: Weights, made: dict[str, Tensor]
+) -> Weights:
+    """Take from an adapter's folder what its head and its tokens need in the config."""
+    checkpoint, config = weights.checkpoint, dict(weights.checkpoint.config or {})
+    has_tokenizer = any(map(is_tokenizer_file, saved.side_files))
+    tokens, earlier = _vocabulary(checkpoint), _vocabulary(before.checkpoint)
+    if tokens != earlier and not has_tokenizer:
+        log.warning(
+            "The adapter has a vocabulary of %d tokens, and no tokenizer. Put the one that it was "
+            "trained with in its folder.",
+            tokens,
         )
+    elif has_tokenizer and 0 < tokens <= largest_token(saved) > largest_token(before.checkpoint):
+        log.warning(
+            "The adapter's tokenizer has ids past the %d rows of the model. If training added "
+            "rows, save the adapter with save_embedding_layers=True.",
+            tokens,
+        )
+    templates = ((weights.template(name), tensor) for name, tensor in made.items())
+    counts = [t.shape[at.labels] for at, t in templates if at and at.labels is not None]
+    if not counts:
+        return weights
+    trained = saved.json_file(CONFIG)
+    if isinstance(trained.get("id2label"), dict) and len(trained["id2label"]) == counts[0]:
+        config |= {key: trained[key] for key in LABEL_KEYS if key in trained}
+    # A classifier finds the end of each text by this token. Trainers take it from the tokenizer.
+    text = config.get("text_config")
+    stated = text if isinstance(text, dict) else config
+    if (pad := special_token(saved, "pad_token")) not in (None, stated.get("pad_token_id")):
+        log.warning("The config's pad_token_id is now %d, as the adapter's tokenizer has it.", pad)
+        stated = stated | {"pad_token_id": pad}
+        config = config | {"text_config": stated} if isinstance(text, dict) else stated
+    return weights.holding(with_config(checkpoint, config))
 
 
-def _in_place_of(old: Tensor, new: Tensor, dtype: DType | None) -> Tensor:
-    """peft trains in float32, and a merged model has one dtype."""
-    is_cast = old.dtype.is_float and new.dtype.is_float
-    return replace(new, dtype=(dtype or old.dtype) if is_cast else new.dtype)
+def _vocabulary(checkpoint: Checkpoint) -> int:
+    values = Values(checkpoint.config or {}, {})
+    return values.size("text_config.vocab_size") or values.size("vocab_size") or 0
 
 
-def _flat(tensor: Tensor) -> Tensor:
-    """A convolution's kernel is a row for each output."""
-    return remap.reshape(tensor, (math.prod(tensor.shape[:1]), math.prod(tensor.shape[1:])))
+def _with_true_ties(
+    live: LiveModel, changes: dict[str, Change], url: str
+) -> tuple[Weights, dict[str, Change]]:
+    """Untie a model whose tied weights were trained apart. Else only their first name changes."""
+    weights, ties = live.weights, live.weights.ties
+    parting = [
+        (copy, first)
+        for copy, first in ties.items()
+        if (copy in changes or first in changes)
+        and not _is_same_change(live, first, changes.get(copy), changes.get(first))
+    ]
+    if parting and (apart := untied(weights)):
+        log.warning("The adapter makes %r and %r differ, so they are no longer tied.", *parting[0])
+        return apart, changes
+    for copy, first in parting:
+        if copy in changes:
+            raise UnsupportedError(
+                f"{url} makes {copy!r} differ from {first!r}, and this model cannot untie them. "
+                "Keep the adapter apart, or train without that module in target_modules, "
+                "modules_to_save and trainable_token_indices."
+            )
+        log.warning("%r cannot be untied, so it gets the change to %r.", copy, first)
+    return weights, {name: change for name, change in changes.items() if name not in ties}
 
 
-def _turn(matrix: Tensor, turned: bool) -> Tensor:
-    return remap.transpose(matrix, [1, 0]) if turned else matrix
+def _is_same_change(live: LiveModel, name: str, one: Change | None, other: Change | None) -> bool:
+    """Whether two changes to one weight give the same values, as peft's clones of a tensor do."""
+    both = (one or Change(), other or Change())
+    recipes = [_recipe(change, live.tensors[name]) for change in both]
+    (numbers, tensors), (other_numbers, other_tensors) = recipes
+    if numbers != other_numbers:
+        return False
+    sources = live.weights.checkpoint.sources
+    return all(_are_equal(*pair, sources) for pair in zip(tensors, other_tensors, strict=True))
+
+
+def _recipe(change: Change, base: Tensor) -> tuple[object, list[Tensor]]:
+    """Return all that a change depends on: its numbers, and its tensors with the smallest first."""
+    tensors, scalings = [], dict[str, object]()
+    if update := change.update:
+        tensors += _as_stored(update)
+        scalings["update"] = update.scaling, update.experts, update.magnitudes and update.is_turned
+        tensors += [update.magnitudes] if update.magnitudes else []
+    if change.bias:
+        tensors.append(change.bias[0])
+        scalings["bias"] = change.bias[1]
+    if change.tokens:
+        tensors.append(change.tokens.rows)
+        scalings["tokens"] = change.tokens.indices
+    return scalings, [*tensors, change.whole or base]
+
+
+def _as_stored(update: Update) -> list[Tensor]:
+    """Return the factors whose product lies as the weight does."""
+    if not update.is_turned:
+        return [update.up, update.down]
+    return [remap.transpose(factor, [1, 0]) for factor in (update.down, update.up)]
+
+
+def _are_equal(one: Tensor, other: Tensor, sources: Sequence[Source]) -> bool:
+    """Compare the bits of two stored tensors, a block at a time, until they differ.
+
+    The plan depends on the answer, so it cannot wait for the tasks. New tokens lie at the end.
+    """
+    if one.has_same_pieces(other):
+        return True
+    stored = {code for tensor in (one, other) for code in tensor.pieces.stored.tolist()}
+    if one.shape != other.shape or stored != {one.dtype.code} or not one.ndim:
+        return False
+    if is_computed(one).any() or is_computed(other).any():
+        return False
+    rows = max(1, _BLOCK // (math.prod(one.shape[1:]) * one.dtype.size))
+    for stop in range(one.shape[0], 0, -rows):
+        blocks = (remap.narrow(tensor, 0, max(0, stop - rows), stop) for tensor in (one, other))
+        first, second = (_read(replace(block, dtype=one.dtype), sources) for block in blocks)
+        if not np.array_equal(first, second):
+            return False
+    return True
+
+
+def _read(tensor: Tensor, sources: Sequence[Source]) -> Array:
+    """Return the bits of a small tensor that is stored in its own dtype."""
+    bits = np.zeros(tensor.shape, f"u{tensor.dtype.size}")
+    pieces = tensor.pieces.take((tensor.pieces.replica == 0) & (tensor.pieces.source != ZEROS))
+    columns = (pieces.source, pieces.offset, pieces.start, pieces.stop, pieces.strides)
+    for number, offset, start, stop, strides in zip(*columns, strict=True):
+        lengths = stop - start
+        if (span := int((lengths - 1) @ strides) + bits.itemsize) > 2 * _BLOCK:
+            # It is a part of wider rows, which are read one by one.
+            axis = int(np.argmax((lengths - 1) * strides))
+            halves = remap.split(
+                tensor, axis, [tensor.shape[axis] // 2, -(-tensor.shape[axis] // 2)]
+            )
+            return np.concatenate([_read(half, sources) for half in halves], axis)
+        with closing(sources[number].open()) as reader:
+            reader.read_into(int(offset), memoryview(data := bytearray(span)))
+        place = tuple(map(slice, start, stop))
+        bits[place] = np.ndarray(tuple(lengths), bits.dtype, data, strides=tuple(strides))
+    return bits

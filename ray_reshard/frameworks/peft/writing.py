@@ -5,8 +5,15 @@ import logging
 from dataclasses import replace
 from typing import Any
 
-from ray_reshard.compute.adapters.files import CONFIG, SUBFOLDER, WEIGHTS, required_settings
-from ray_reshard.compute.adapters.names import Adapter, adapter_names, plain, trained_names
+from ray_reshard.compute.adapters.adapter import (
+    MAGNITUDES,
+    Adapter,
+    adapter_names,
+    holds_base,
+    plain,
+)
+from ray_reshard.compute.adapters.files import CONFIG, SUBFOLDER, WEIGHTS
+from ray_reshard.compute.adapters.settings import changed_base
 from ray_reshard.containers.options import WriteOptions
 from ray_reshard.containers.safetensors import file_image
 from ray_reshard.core.checkpoint import CONFIG as MODEL_CONFIG
@@ -27,12 +34,14 @@ def exported(weights: Weights, request: Request) -> Weights:
             f"--to peft writes the adapter that a checkpoint holds, and {checkpoint.url} has no "
             "tensor that peft names lora_A or lora_B."
         )
-    config = required_settings(checkpoint)
-    names = dict.fromkeys(trained_names(checkpoint, config.get("bias")))
-    if others := dict.fromkeys(name for name in checkpoint.tensors if name not in names):
+    adapter = Adapter.of(checkpoint)
+    if holds_base(checkpoint) and not adapter.settings.loads_onto_base:
+        raise changed_base(adapter.settings, checkpoint.url)
+    config, tensors = adapter.document, adapter.saved()
+    kept = {id(tensor) for tensor in (*tensors.values(), *adapter.tokens.values())}
+    if others := dict.fromkeys(n for n, t in checkpoint.tensors.items() if id(t) not in kept):
         log.warning("Left out %s: they are no part of the adapter.", some_names(others))
     checkpoint = without(checkpoint, others)
-    adapter = Adapter.of_saved(checkpoint.url, checkpoint.tensors)
     if "target_modules" not in config:
         config = config | _targets(adapter)
     text = checkpoint.literal(CONFIG, json.dumps(config, indent=2).encode() + b"\n")
@@ -42,17 +51,15 @@ def exported(weights: Weights, request: Request) -> Weights:
     if MODEL_CONFIG in checkpoint.side_files:
         skipped[MODEL_CONFIG] = "it describes the base"
     side_files = files | {CONFIG: text}
-    return Weights(
-        replace(checkpoint, tensors=adapter.saved(), side_files=side_files, skipped=skipped)
-    )
+    return Weights(replace(checkpoint, tensors=tensors, side_files=side_files, skipped=skipped))
 
 
 def _targets(adapter: Adapter) -> dict[str, Any]:
     """verl records only the rank and alpha, so the tensors tell the rest."""
     return {
         "target_modules": sorted(set(map(plain, adapter.factors))),
-        "modules_to_save": sorted({name.rpartition(".")[0] for name in adapter.whole}) or None,
-        "use_dora": any("lora_magnitude_vector" in factors for factors in adapter.factors.values()),
+        "modules_to_save": sorted({name.rpartition(".")[0] for name in adapter.copies}) or None,
+        "use_dora": any(MAGNITUDES in factors for factors in adapter.factors.values()),
     }
 
 
