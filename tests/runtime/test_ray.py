@@ -1,5 +1,6 @@
 """The Ray executor, on real clusters."""
 
+import shutil
 import subprocess
 import sys
 import time
@@ -38,6 +39,18 @@ def test_auto_without_a_cluster_is_an_error(tmp_path, model):
     assert "Could not find any running Ray instance" in result.stderr
     assert "--ray local" in result.stderr
     assert not (tmp_path / "out").exists()
+
+
+def test_workers_check_a_source_and_keep_it_private(tmp_path, model):
+    source, options = tmp_path / "ranks", {"tp": 4, "ray": "local"}
+    ray_reshard.convert(model[0], source, tp=2)
+    (source / "rank-00000.safetensors").chmod(0o600)
+    with open_executor("local"):
+        ray_reshard.convert(source, tmp_path / "out", **options)
+        assert {path.stat().st_mode & 0o077 for path in (tmp_path / "out").rglob("*")} == {0}
+        shutil.copyfile(source / "rank-00000.safetensors", source / "rank-00001.safetensors")
+        with pytest.raises(ray_reshard.ReshardError, match="is not as it was written"):
+            ray_reshard.convert(source, tmp_path / "mixed", **options)
 
 
 def test_local_ray_writes_the_same_bytes_as_threads(tmp_path, model):
