@@ -375,6 +375,32 @@ def test_copies_that_were_tied_by_hand_stay_tied(tmp_path):
     assert_computes_alike(ours, model)
 
 
+def test_two_adapters_on_one_embedding_both_arrive(tmp_path):
+    (base := tiny_model("llama", **UNTIED)).save_pretrained(tmp_path / "base")
+    expected = {name: -tensor for name, tensor in base.state_dict().items()}
+    for seed in (0, 1):
+        model = sweep.adapted(base, {"r": 2, "target_modules": ["embed_tokens"]}, seed)
+        model.save_pretrained(tmp_path / str(seed))
+        expected = {n: t + expected[n] for n, t in model.merge_and_unload().state_dict().items()}
+    ours = published(tmp_path, adapter=[tmp_path / "0", tmp_path / "1"])
+    torch.testing.assert_close(ours.state_dict(), expected)
+
+
+def test_the_advice_for_a_type_that_the_table_lacks_works(tmp_path):
+    sizes = {"hidden_size": 8, "num_attention_heads": 2, "intermediate_size": 8, "image_size": 32}
+    transformers.ViTModel(transformers.ViTConfig(**sizes)).save_pretrained(tmp_path / "base")
+    start = transformers.ViTForImageClassification.from_pretrained(tmp_path / "base", num_labels=5)
+    model = trained_on(start, tmp_path, modules_to_save=["classifier"])
+    with pytest.raises(UnsupportedError, match=r"ViTForImageClassification.*as that class"):
+        published(tmp_path)
+    start.save_pretrained(tmp_path / "base")
+    with pytest.raises(UnsupportedError, match="save_original_format=False"):
+        published(tmp_path)
+    start.save_pretrained(tmp_path / "base", save_original_format=False)
+    published(tmp_path)
+    assert_merged(tmp_path / "out", model.merge_and_unload())
+
+
 def test_several_adapters_are_merged_as_peft_merges_one_after_the_other(tmp_path):
     cases = [
         {"use_dora": True},

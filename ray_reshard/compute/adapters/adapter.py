@@ -79,7 +79,8 @@ class Adapter:
         """
         if not adapter_names(checkpoint):
             raise UnsupportedError(
-                f"{checkpoint.url} has no tensor that peft names lora_A or lora_B."
+                f"{checkpoint.url} has no tensor that peft names lora_A or lora_B. If it was "
+                "saved under ZeRO-3 or FSDP, give the trainer's own checkpoint of all ranks."
             )
         names = _weight_names(checkpoint)
         if holds_base(checkpoint):
@@ -226,7 +227,8 @@ def _changed_in_base(run: Checkpoint, base: Checkpoint | None) -> set[str]:
     ending = {"all": "bias", "lora_only": ".base_layer.bias"}.get(
         str((run.adapter_config or {}).get("bias"))
     )
-    optimized = {_own(state.owner) for state in run.parameters.states.values()}
+    states = run.parameters.states.values()
+    optimized = {_own(state.owner) for state in states if not (state.is_average or state.is_master)}
     own = set(adapter_names(run))
     names = {plain(_own(name)): name for name in _weight_names(run) if name not in own}
     trained = {

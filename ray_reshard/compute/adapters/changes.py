@@ -16,6 +16,7 @@ from ray_reshard.core.arrays import Shape
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.errors import UnsupportedError
 from ray_reshard.core.tensor import Tensor
+from ray_reshard.model.naming import declared_class
 
 log = logging.getLogger(__name__)
 
@@ -151,16 +152,24 @@ class Changes:
             if not template.allows(tensor.shape) and not self._has_other_count(name, tensor):
                 cause = f"has shape {list(tensor.shape)}, which does not fit the base's config"
                 raise self._adapter.refusal(own, cause)
-        elif self._settings.head:
+        elif kind := self._other_class():
             url = self._live.weights.checkpoint.url
             raise UnsupportedError(
-                f"{own!r} of {self._adapter.url} matches nothing: its task_type calls for a class "
-                f"{self._settings.head}, and none with such a head is known for {url}. Load the "
-                "base as that class and save it, or for a text model's head add --part text."
+                f"{own!r} of {self._adapter.url} matches nothing: by its task_type or auto_mapping "
+                f"it is of a model {kind}, and no class with such a head is known for {url}. Load "
+                "the base as that class and save it, or for a text model's head add --part text."
             )
         else:
             log.warning("Kept %r of %s, which its base does not have.", name, self._adapter.url)
         return name
+
+    def _other_class(self) -> str | None:
+        """Return the class that was trained, or how its name ends, unless it is the base's."""
+        trained, declared = (
+            self._settings.trained_class,
+            declared_class(self._live.weights.checkpoint),
+        )
+        return self._settings.head or (trained if declared and trained != declared else None)
 
     def _has_other_count(self, name: str, tensor: Tensor) -> bool:
         """Whether a tensor differs from its template only in the count of labels or tokens."""
@@ -202,7 +211,8 @@ class Changes:
 
     def _add_to_module(self, module: str) -> None:
         factors, own = self._adapter.factors[module], plain(module)
-        name = self._live.find(f"{own}.in_proj_weight") or self._find(f"{own}.weight", module)
+        name = self._live.find(f"{own}.weight") or self._live.find(f"{own}.in_proj_weight")
+        name = name or self._find(f"{own}.weight", module)
         is_parameter = f"{own}.weight" in self._settings.targeted_parameters(own)
         key = f"{own}.weight" if is_parameter else own
         down, up = self._adapter.pair(module)
@@ -343,10 +353,16 @@ class Changes:
         return name
 
     def _unmatched(self, module: str, own: str) -> UnsupportedError:
+        weights = self._live.weights
+        renaming = (
+            " If transformers renames its tensors when it loads them, save it again with "
+            "save_original_format=False."
+        )
         return UnsupportedError(
-            f"{module!r} of {self._adapter.url} matches nothing: "
-            f"{self._live.weights.checkpoint.url} has no {own!r}. Check that this is the "
-            "adapter's base."
+            f"{module!r} of {self._adapter.url} matches nothing: {weights.checkpoint.url} has no "
+            f"{own!r}. Check that this is the adapter's base."
+            + renaming
+            * (not weights.spec.entries)
         )
 
     def _misfit(self, module: str, name: str, shape: Shape) -> UnsupportedError:

@@ -181,7 +181,7 @@ def for_part(adapter: Adapter, whole: Checkpoint, part: str) -> Adapter:
         log.warning(
             "Left out %s of %s: they are not of the part %r.", some_names(others), adapter.url, part
         )
-    kept = adapter.keeping(lambda name: name not in others)
+    kept = adapter.keeping(lambda name: bool(inside(name) or as_head(name)))
     return replace(kept, place=lambda name: inside(name) or as_head(name) or name)
 
 

@@ -43,17 +43,13 @@ def merged(
     weights: Weights, adapters: Sequence[tuple[Adapter, float]], *, is_cast: bool = False
 ) -> Weights:
     """Merge adapters in order, each with its strength. `is_cast` says that --dtype will follow."""
-    earlier: set[str] = set()
+    base, earlier = weights, set[str]()
     for adapter, strength in adapters:
         before = weights
         weights = as_trained_class(weights.holding(_with_files_of(adapter, weights)), adapter)
         live = LiveModel(weights, adapter)
         changes = dict(Changes(live, adapter).by_name)
-        if replaced := [name for name, c in changes.items() if c.whole and name in earlier]:
-            log.warning(
-                "%s has its own %s, which replaces what an earlier adapter made of that.",
-                *(adapter.url, some_names(replaced)),
-            )
+        _keep_earlier_work({n: changes[n] for n in changes if n in earlier}, base, adapter.url)
         earlier.update(changes)
         weights, changes = _with_true_ties(live, changes, adapter.url)
         made = {n: _result(live, n, change, strength, is_cast) for n, change in changes.items()}
@@ -65,6 +61,22 @@ def merged(
         if adapter.saved_with is not None:
             weights = _with_settings_of(adapter.saved_with, weights, before, made)
     return weights
+
+
+def _keep_earlier_work(changes: dict[str, Change], base: Weights, url: str) -> None:
+    """Drop an adapter's untrained copies of the base's weights, which would undo earlier merges.
+
+    peft saves one of each embedding that it adapts.
+    """
+    tensors, sources = base.with_tied_copies(), base.checkpoint.sources
+    for name, change in changes.items():
+        if change.whole and name in tensors and _are_equal(tensors[name], change.whole, sources):
+            change.whole = None
+    if replaced := [name for name, change in changes.items() if change.whole]:
+        log.warning(
+            "%s has its own %s, which replaces what an earlier adapter made of that.",
+            *(url, some_names(replaced)),
+        )
 
 
 def _with_files_of(adapter: Adapter, weights: Weights) -> Checkpoint:
