@@ -72,12 +72,14 @@ def _mean_of_adapters(
     sources: Sequence[Checkpoint], runs: Sequence[Checkpoint], options: Options
 ) -> Checkpoint:
     """Return one saved adapter. `runs` are the sources as read, with their optimizers."""
-    from ray_reshard.compute.adapters.adapter import Adapter
+    from ray_reshard.compute.adapters.adapter import Adapter, holds_base
     from ray_reshard.compute.adapters.averaging import mean_adapter
     from ray_reshard.compute.average import checked_weights
 
     shares = checked_weights(options.weights, len(sources))
     adapters = [Adapter.of(source, run=run) for source, run in zip(sources, runs, strict=True)]
+    for source in filter(holds_base, sources):
+        log.warning("Left out the base's weights in %s: only adapters are averaged.", source.url)
     checks = [check for adapter in adapters for check in adapter.comparisons()]
     first = replace(sources[0], comparisons=checks, training=Training())
     mean = mean_adapter(first, adapters, shares)

@@ -144,6 +144,7 @@ def test_settings_that_we_cannot_follow_are_refused(bench, tmp_path, settings, m
         ({"base_model.model.score.weight": random_bits((2, 15))}, "score.*does not fit"),
         ({"base_model.model.model.gate.weight": random_bits((2, 16))}, "gate.*matches nothing"),
         ({f"{Q}.lora_A.weight": random_bits((16,))}, r"lora_A.*\[16\].*FSDP"),
+        ({n.replace("model.layers", "layers"): a for n, a in ADAPTER.items()}, "a second time"),
         ({f"{Q}.lora_diag": random_bits((2,))}, "lora_diag.*not known"),
         ({f"{Q.replace('q_', 'k_')}.lora_A.weight": random_bits((2, 16))}, "lacks a factor"),
         ({f"{Q}.lora_B.weight": random_bits((31, 2))}, r"makes \[31, 16\]"),

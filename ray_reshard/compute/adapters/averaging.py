@@ -25,10 +25,7 @@ log = logging.getLogger(__name__)
 
 _MERGE_FIRST = "Merge each into its base with convert --adapter, and average the merged models."
 _MUST_AGREE = ("task_type", "trainable_token_indices", "ensure_weight_tying")
-_NO_LONGER_TRUE = (
-    *("exclude_modules", "layers_to_transform", "layers_pattern"),
-    *("eva_config", "velora_config", "monteclora_config"),
-)
+_OF_TRAINING = ("eva_config", "velora_config", "monteclora_config")
 
 
 class _Term(NamedTuple):
@@ -61,37 +58,49 @@ def mean_adapter(
     wrapped = modules | {module: parameters[key] for key, module in _wrappers(parameters).items()}
     factors = {name: _joined(checkpoint, name, terms, rank) for name, terms in wrapped.items()}
     copies, others = _whole_tensors(checkpoint, adapters, weights, list(wrapped))
-    first = adapters[0]
-    tokens = {
-        module: _mean(
-            checkpoint, module, [each.tokens.get(module) for each in adapters], adapters, weights
-        )
-        for module in dict.fromkeys(m for a in adapters for m in a.tokens if not a.shares_tokens(m))
-    }
+    tokens: dict[str, Tensor] = {}
+    for module in (m for each in adapters for m in each.tokens if not each.shares_tokens(m)):
+        if module not in tokens:
+            rows = [each.tokens.get(module) for each in adapters]
+            tokens[module] = _mean(checkpoint, module, rows, adapters, weights)
+    document = _settings(adapters, rank) | _targets(adapters, list(modules), list(parameters))
+    mean = replace(adapters[0], document=document, factors=factors, tokens=tokens, others={})
+    return replace(mean, copies=copies, weights=others)
+
+
+def _settings(adapters: Sequence[Adapter], rank: int) -> dict[str, Any]:
+    """Return the first adapter's settings, made true of the joined factors."""
+    first = adapters[0].document
     saved = (name for adapter in adapters for name in adapter.settings.modules_to_save or ())
-    document: dict[str, Any] = first.document | dict.fromkeys(
-        first.document.keys() & _NO_LONGER_TRUE
+    return (
+        first
+        | dict.fromkeys(first.keys() & _OF_TRAINING)
+        | {
+            "r": rank,
+            "lora_alpha": rank,
+            "rank_pattern": {},
+            "alpha_pattern": {},
+            "use_rslora": False,
+            "init_lora_weights": True,
+            "lora_bias": any(BIAS in kinds for each in adapters for kinds in each.factors.values()),
+            "modules_to_save": list(dict.fromkeys(saved)) or None,
+        }
     )
-    document |= {"r": rank, "lora_alpha": rank, "rank_pattern": {}, "alpha_pattern": {}}
-    document |= {
-        "use_rslora": False,
-        "init_lora_weights": True,
-        "lora_bias": any(BIAS in each for each in factors.values()),
+
+
+def _targets(
+    adapters: Sequence[Adapter], modules: list[str], parameters: list[str]
+) -> dict[str, Any]:
+    """Return the settings that choose these modules and parameters, unless the first's do."""
+    first = adapters[0]
+    if first.settings.target_modules and not parameters and len(first.factors) == len(modules):
+        return {}
+    # peft wraps the output of an attention module by itself, and allows no dropout on parameters.
+    return dict.fromkeys(("exclude_modules", "layers_to_transform", "layers_pattern")) | {
         "target_modules": [plain(name) for name in modules if ".base_layer." not in name],
-        "target_parameters": list(parameters) or None,
-        "modules_to_save": list(dict.fromkeys(saved)) or None,
+        "target_parameters": parameters or None,
+        "lora_dropout": 0.0 if parameters else first.document.get("lora_dropout", 0.0),
     }
-    if parameters:  # peft allows none beside target_parameters.
-        document["lora_dropout"] = 0.0
-    return replace(
-        first,
-        document=document,
-        factors=factors,
-        copies=copies,
-        weights=others,
-        tokens=tokens,
-        others={},
-    )
 
 
 def _require_alike(adapters: Sequence[Adapter]) -> None:

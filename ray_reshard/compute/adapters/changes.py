@@ -241,9 +241,14 @@ class Changes:
         scaling = self._settings.scaling(key)
         if module.endswith(".base_layer.out_proj") and self._settings.release < _SINGLE_OUT_PROJ:
             scaling *= 2
-        self.by_name[name].update = Update(up, down, scaling, turned, magnitudes=magnitudes)
+        self._add_update(module, name, Update(up, down, scaling, turned, magnitudes=magnitudes))
         if BIAS in factors:
             self._add_to_bias(module, factors[BIAS], scaling)
+
+    def _add_update(self, module: str, name: str, update: Update) -> None:
+        if self.by_name[name].update is not None:
+            raise self._adapter.refusal(module, f"adapts {name!r} a second time, by another name")
+        self.by_name[name].update = update
 
     def _add_to_bias(self, module: str, added: Tensor, scaling: float) -> None:
         own = plain(module)
@@ -302,7 +307,9 @@ class Changes:
         turned = experts is not None and self._stack_is_turned(module)
         if shape[-2:][:: -1 if turned else 1] != self._product(module) or len(shape) > 3:
             raise self._misfit(module, name, self._product(module))
-        self.by_name[name].update = Update(up, down, self._settings.scaling(own), turned, experts)
+        self._add_update(
+            module, name, Update(up, down, self._settings.scaling(own), turned, experts)
+        )
 
     def _stack_is_turned(self, module: str) -> bool:
         """A square stack lies as the others do. Without any, the model and peft's release tell."""
