@@ -15,7 +15,7 @@ from ray_reshard.storage.folder import Folder
 from ray_reshard.storage.store import StoredFile
 
 # Ranks that disagree on one of these were saved at different times.
-_STEP_COUNTS = {"step", "steps", "global_step", "global_steps", "step_num", "iteration", "iter"}
+STEP_COUNTS = {"step", "steps", "global_step", "global_steps", "step_num", "iteration", "iter"}
 
 
 def adopt(checkpoint: Checkpoint, part: Checkpoint) -> dict[str, Tensor]:
@@ -29,7 +29,7 @@ def adopt(checkpoint: Checkpoint, part: Checkpoint) -> dict[str, Tensor]:
         # By repr, so that NaN equals itself and 1 does not equal True.
         if repr(checkpoint.values.setdefault(name, value)) != repr(value):
             checkpoint.skipped[name] = "it differs from file to file"
-            if name in _STEP_COUNTS:
+            if name in STEP_COUNTS:
                 checkpoint.absent[name] = "the files state different values for it"
     for name in checkpoint.skipped.keys() & checkpoint.values.keys():
         del checkpoint.values[name]

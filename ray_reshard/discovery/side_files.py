@@ -70,7 +70,7 @@ _TRAINER_FILES = re.compile(
 _LOADED_FOLDERS = re.compile(rf"{MORE_TEMPLATES}|\w+_(tokenizer|processor)|custom_generate")
 _IS_ROUTER = re.compile(r"(?i)router|asym|\.models$")
 _UNNAMED = re.compile(
-    rf"{TRACKER}|{INDEX}|ray-reshard\.json|\.metadata|\.git|\.cache|{FOLDER}|__pycache__"
+    rf"{TRACKER}|{INDEX}|ray-reshard\.json|(__\d+)?\.metadata|\.git|\.cache|{FOLDER}|__pycache__"
 )
 _RUN_FOLDERS = re.compile(
     r"runs|logs?|wandb|tb(_logs)?|tensorboard|mlruns|swanlog|(mp_)?rank_[\d_]+"

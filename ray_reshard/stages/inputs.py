@@ -31,7 +31,7 @@ from ray_reshard.frameworks.framework import Request
 from ray_reshard.frameworks.registry import file_reader
 from ray_reshard.options import SCHEMES, Options
 from ray_reshard.stages.moving_average import with_average_beside
-from ray_reshard.stages.reading import read
+from ray_reshard.stages.reading import locate_source, read
 from ray_reshard.storage.folder import Folder
 from ray_reshard.storage.store import StoredFile
 from ray_reshard.storage.urls import PathOrUrl, locate
@@ -98,7 +98,7 @@ def _folders(location: PathOrUrl, checkpoint: Checkpoint, options: Options) -> I
 
 
 def _adapter(location: str, options: Options, bases: Sequence[Checkpoint]) -> Checkpoint:
-    store, url = locate(location, options.source_storage)
+    store, url = locate_source(location, options)
     file = saved_weights(Folder.open(store, url))
     checkpoint = read(file.url if file else url, options, None, predict=False)
     checkpoint = with_settings(checkpoint, _folders(location, checkpoint, options))

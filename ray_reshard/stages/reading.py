@@ -1,6 +1,7 @@
 """The read stage: a source's metadata, and the files that options name."""
 
 import logging
+import os
 import re
 from dataclasses import replace
 from functools import cache, partial
@@ -11,12 +12,13 @@ from ray_reshard.core.checkpoint import CONFIG, Checkpoint
 from ray_reshard.core.coverage import prove_complete
 from ray_reshard.core.documents import MAX_YAML_BYTES, check_document, load_yaml
 from ray_reshard.core.errors import (
+    IncompleteCheckpointError,
     LayoutError,
     ReshardError,
     UsageError,
 )
 from ray_reshard.core.tensor import Fusion
-from ray_reshard.discovery.file_kinds import WHOLE_FILES
+from ray_reshard.discovery.file_kinds import WHOLE_FILES, is_weights
 from ray_reshard.discovery.side_files import as_side_file, read_config, warn_of_idle_globs
 from ray_reshard.frameworks.framework import Request
 from ray_reshard.frameworks.registry import LAYOUT_READERS, NAMINGS, writer_named
@@ -33,11 +35,12 @@ from ray_reshard.sharding.rules import RuleLayout
 from ray_reshard.sharding.spec import LayoutSpec
 from ray_reshard.stages.finding import read_checkpoint, read_layout, with_files_of_base
 from ray_reshard.storage.folder import Folder
-from ray_reshard.storage.store import StoredFile
+from ray_reshard.storage.store import Store, StoredFile
 from ray_reshard.storage.urls import PathOrUrl, find_file, locate
 
 log = logging.getLogger(__name__)
 
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w.-]+)?/?")
 _EXPERT = re.compile(r"experts\.\d+\.")
 
 
@@ -50,7 +53,7 @@ def read(
     optimizer: bool = False,
     whole_model: bool = False,
 ) -> Checkpoint:
-    store, url = locate(src, options.source_storage)
+    store, url = locate_source(src, options)
     layout_file = None
     if options.source_layout is not None:
         layout_file = _layout_file(options.source_layout, "--source-layout", options)
@@ -75,6 +78,21 @@ def read(
     warn_of_idle_globs(checkpoint, read_options.carry)
     prove_complete(checkpoint)
     return checkpoint if layout is None else undo_source_layout(checkpoint, layout)
+
+
+def locate_source(src: PathOrUrl, options: Options) -> tuple[Store, str]:
+    store, url = locate(src, options.source_storage)
+    if hint := _hub_hint(src, url):
+        raise IncompleteCheckpointError(f"{url} does not exist. Check the path.{hint}")
+    return store, url
+
+
+def _hub_hint(location: PathOrUrl, url: str) -> str:
+    """Other tools take a bare `org/name` for a repository of the Hub. Here it is a local path."""
+    name = os.fspath(location)
+    if not _HUB_ID.fullmatch(name) or is_weights(name) or os.path.lexists(url):
+        return ""
+    return f" If you mean the model on the Hugging Face Hub, write hf://{name.rstrip('/')}."
 
 
 def _own_config(checkpoint: Checkpoint) -> dict[str, Any] | None:
@@ -154,7 +172,10 @@ def _given_config(options: Options) -> tuple[StoredFile | None, Folder | None]:
     folder = Folder.open(store, url)
     if CONFIG not in folder.files:
         option = "--into" if options.into else "--config"
-        raise ReshardError(f"{option} names {url}, which is no file and holds no {CONFIG}.")
+        raise ReshardError(
+            f"{option} names {url}, which is no file and holds no {CONFIG}."
+            f"{'' if url.endswith('.json') else _hub_hint(location, url)}"
+        )
     return folder.files[CONFIG], folder
 
 

@@ -3,6 +3,7 @@
 import json
 import socket
 
+import numpy as np
 import pytest
 
 import ray_reshard
@@ -195,3 +196,14 @@ def test_a_cluster_that_does_not_answer_is_tried_once(tmp_path, file):
     assert f"Cannot join a Ray cluster at '{address}'" in result.stderr
     assert result.stderr.count("Failed to get cluster ID") == 1
     assert not (tmp_path / "out").exists()
+
+
+def test_a_bare_name_of_the_hub_gets_a_hint(tmp_path, monkeypatch, refused):
+    model = save_file(tmp_path / "run/model.safetensors", {"w": np.ones(2, np.float32)})
+    monkeypatch.chdir(tmp_path)
+    refused("Qwen/Qwen3-0.6B", "write hf://Qwen/Qwen3-0.6B.")
+    for option in ("config", "into", "adapter"):
+        refused(model, "write hf://org/name.", to="hf", **{option: "org/name"})
+    for path in ("./org/name", "a/b/c", "run/other.safetensors"):
+        with pytest.raises(ray_reshard.ReshardError, match=r"Check the path\.$"):
+            ray_reshard.inspect(path)

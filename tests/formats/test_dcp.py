@@ -160,7 +160,7 @@ def swap(path, old, new):
 DAMAGE = {
     r"__0_0\.distcp is missing": lambda src: (src / "__0_0.distcp").unlink(),
     r"\.metadata is missing": lambda src: (src / ".metadata").unlink(),
-    "use_collectives=False": lambda src: (src / ".metadata").rename(src / "__0.metadata"),
+    "lacks '__0.metadata'": lambda src: (src / ".metadata").rename(src / "__1.metadata"),
     r"'w' ends at .*__0_0\.distcp.*truncated": lambda src: swap(src / "__0_0.distcp", b"3\n", b""),
     "Git LFS": lambda src: (src / "__0_0.distcp").write_text("version https://git-lfs.github"),
     "not inside": lambda src: swap(src / ".metadata", b"__0_0.distcp", b"../00.distcp"),
@@ -178,6 +178,15 @@ def test_what_cannot_be_read_is_refused_by_name(tmp_path, cause):
     DAMAGE[cause](save_dcp(tmp_path / "src", {"w": in_rows(WEIGHT, 2)}))
     with pytest.raises(ReshardError, match=cause):
         merged(tmp_path / "src", tmp_path)
+
+
+def test_a_threads_empty_file_is_no_foreign_weight_but_another_saves_file_is(tmp_path, caplog):
+    source = save_dcp(tmp_path / "src", {"w": in_rows(WEIGHT, 2)})
+    (source / "__0_1.distcp").touch()
+    shutil.copy(source / "__0_0.distcp", source / "__7_0.distcp")
+    assert_same_bits(merged(source, tmp_path), {"w": WEIGHT})
+    assert "Left out '__7_0.distcp': weights beside" in caplog.text
+    assert "__0_1" not in caplog.text
 
 
 def test_the_safetensors_variant_without_an_inner_shard_is_refused(tmp_path):

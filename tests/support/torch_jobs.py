@@ -46,8 +46,8 @@ def train_from_weights(checkpoint, losses):
     save_on_rank_0(train(model, optimizer, range(4)), losses)
 
 
-def save_like_verl(folder):
-    """verl's FSDPCheckpointManager gives each rank's state_dict() to torch.save."""
+def _on_four_ranks():
+    """Return the model under FSDP, under HSDP, and under FSDP over tensor parallelism."""
     hybrid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("ddp", "fsdp"))
     both = init_device_mesh("cpu", (2, 2), mesh_dim_names=("fsdp", "tp"))
     plan = {
@@ -59,7 +59,43 @@ def save_like_verl(folder):
     for layer in with_tp.model.layers:
         parallelize_module(layer.mlp, both["tp"], plan)
     models = {"fsdp": sharded(llama()), "hsdp": sharded(llama(), hybrid)}
-    for name, model in (models | {"fsdp_tp": sharded(with_tp, both["fsdp"])}).items():
+    return models | {"fsdp_tp": sharded(with_tp, both["fsdp"])}
+
+
+def save_without_collectives(folder):
+    """Saves each run both ways, and then states in which the ranks do not agree."""
+    rank = dist.get_rank()
+
+    def save(state, name, **writer):
+        writer = dcp.FileSystemWriter(folder / name, **writer)
+        dcp.save(state, storage_writer=writer, use_collectives=False)
+
+    for name, model in (_on_four_ranks() | {"ddp": llama()}).items():
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+        losses = train(model, optimizer, range(3))
+        state = _state(model, optimizer, 3) | {"tags": {"a", "b", "c"}, "empty": torch.ones(0, 2)}
+        save(state, name, thread_count=3 if name == "hsdp" else 1)
+        dcp.save(state, checkpoint_id=folder / f"{name}-together")
+        save_on_rank_0(losses + train(model, optimizer, range(3, 8)), folder / f"{name}.pt")
+
+    large = torch.zeros(600, 1000)
+    save({"w": large}, "threads", thread_count=4)
+    save({"w": large, "e": torch.ones(0)}, "files", single_file_per_rank=False)
+    save({"w": large, "rng": torch.tensor([rank]), "loader": {"seen": rank}}, "own-state")
+    save({"w": large, "queue": torch.ones(rank + 1)}, "own-shape")
+    save({"w": large, "trainer": {"step": 5 + (rank == 3)}}, "two-steps")
+    large[217, 413] = rank == 2
+    save({"w": large}, "drifted")
+
+    stage = torch.nn.ModuleDict({str(rank // 2): torch.nn.Linear(2, 2)})
+    for parameter in stage.parameters():
+        torch.nn.init.constant_(parameter, rank // 2)
+    save(_state(stage, torch.optim.AdamW(stage.parameters()), 0), "stages")
+
+
+def save_like_verl(folder):
+    """verl's FSDPCheckpointManager gives each rank's state_dict() to torch.save."""
+    for name, model in _on_four_ranks().items():
         os.makedirs(folder / name, exist_ok=True)
         suffix = f"world_size_4_rank_{dist.get_rank()}.pt"
         torch.save(model.state_dict(), folder / name / f"model_{suffix}")

@@ -1,27 +1,32 @@
 """Reading a PyTorch distributed checkpoint."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import pairwise
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, pairwise
 from typing import Any, TypeVar
 
 import numpy as np
 import xxhash
 
 from ray_reshard.containers.dcp import metadata as dcp_metadata
+from ray_reshard.containers.dcp import ranks
 from ray_reshard.containers.dcp.listing import DcpListing, decode, row_keys
 from ray_reshard.containers.dcp.metadata import Item
+from ray_reshard.containers.merge import STEP_COUNTS
 from ray_reshard.containers.options import ReadOptions
 from ray_reshard.containers.pickles.state import plain_value
 from ray_reshard.containers.torch.archive import LOCAL_MARK, Archive
 from ray_reshard.containers.torch.saved import Saved
 from ray_reshard.core.arrays import Ints, Shape, ints
-from ray_reshard.core.checkpoint import Checkpoint
+from ray_reshard.core.checkpoint import Checkpoint, Comparison
 from ray_reshard.core.dtypes import BYTE
 from ray_reshard.core.errors import (
     DamagedCheckpointError,
     IncompleteCheckpointError,
     UnsupportedError,
+    some_names,
 )
 from ray_reshard.core.tensor import Pieces, Tensor
 from ray_reshard.storage.folder import Folder
@@ -29,6 +34,8 @@ from ray_reshard.storage.store import Store, StoredFile, refuse_pointer
 
 R = TypeVar("R")
 
+_DATA_FILE = r"__\d+_\d+\.distcp"
+_MEMBERS = re.compile(r"(.*\.)?param_groups\.\d+\.(params|param_names)")
 _MAX_HEAD_BYTES = 4 << 10
 _MAX_VALUE_BYTES = 16 << 20
 _MAX_REQUEST_BYTES = 4 << 20
@@ -97,6 +104,19 @@ class Items:
         loaded = self._fetch([items[name] for name in names], load)
         return {name: value for name, (plain, value) in zip(names, loaded, strict=True) if plain}
 
+    def variants(self, copies: Mapping[str, Sequence[Item]]) -> dict[str, list[Item]]:
+        """Return, for each name, one of its items with each distinct content."""
+        blocks = [
+            (item, Item(item.file, item.offset + at, min(_MAX_REQUEST_BYTES, item.length - at)))
+            for item in dict.fromkeys(chain.from_iterable(copies.values()))
+            for at in range(0, item.length, _MAX_REQUEST_BYTES)
+        ]
+        hashes = self._fetch([block for _, block in blocks], lambda _, d: xxhash.xxh3_128_digest(d))
+        content: defaultdict[Item, bytes] = defaultdict(bytes)
+        for (item, _), digest in zip(blocks, hashes, strict=True):
+            content[item] += digest
+        return {name: list({content[i]: i for i in held}.values()) for name, held in copies.items()}
+
     def _archive(self, name: str, item: Item, head: bytes) -> Archive:
         file = self._files[item.file]
         label = f"The item of {name!r} at byte {item.offset:,} of {file.url}"
@@ -163,9 +183,23 @@ def _neighbours(items: Sequence[Item], gap: int) -> Iterator[list[int]]:
 
 
 def read(folder: Folder, options: ReadOptions) -> Checkpoint:
-    metadata_file = _metadata_file(folder)
-    listing = decode(metadata_file)
-    files = _data_files(folder, listing, metadata_file.url)
+    if metadata_file := folder.files.get(dcp_metadata.NAME):
+        listing = decode(metadata_file)
+        if ranks.has_rank_metadata(folder):
+            ranks.require_same_save(folder, listing)
+        files = _data_files(folder, listing, listing.others.values(), metadata_file.url)
+        return _read_listed(folder, listing, files, options)
+    if ranks.has_rank_metadata(folder):
+        return _read_ranks(folder, options)
+    raise IncompleteCheckpointError(
+        f"{folder.url}/{dcp_metadata.NAME} is missing. Either the save never finished, or a copy "
+        "left out this hidden file: fetch it, or use an earlier checkpoint."
+    )
+
+
+def _read_listed(
+    folder: Folder, listing: DcpListing, files: dict[str, StoredFile], options: ReadOptions
+) -> Checkpoint:
     source_of = {name: number for number, name in enumerate(files)}
     sources = ints([source_of.get(text, -1) for text in listing.texts])[listing.file]
     _require_stored(listing, files, sources)
@@ -189,33 +223,99 @@ def read(folder: Folder, options: ReadOptions) -> Checkpoint:
     )
 
 
-def _metadata_file(folder: Folder) -> StoredFile:
-    if dcp_metadata.NAME in folder.files:
-        return folder.files[dcp_metadata.NAME]
-    if folder.matching(r"__\d+\.metadata"):
-        raise UnsupportedError(
-            f"{folder.url} was saved with use_collectives=False, so nothing says which ranks' "
-            "tensors are copies of each other. Load it on the same ranks, and save it with "
-            "use_collectives=True."
-        )
-    raise IncompleteCheckpointError(
-        f"{folder.url}/{dcp_metadata.NAME} is missing. Either the save never finished, or a copy "
-        "left out this hidden file: fetch it, or use an earlier checkpoint."
+def _read_ranks(folder: Folder, options: ReadOptions) -> Checkpoint:
+    """Read a save with use_collectives=False, in which every rank wrote all that it held."""
+    joined = ranks.joined_ranks(folder)
+    listing = joined.listing
+    others = [(name, item) for name, items in joined.others.items() for item in items]
+    files = _data_files(folder, listing, (item for _, item in others), "its rank's metadata")
+    _require_inside(others, files)
+    checkpoint = _read_listed(folder, listing, files, options)
+    checkpoint.absent.update(joined.conflicts)
+    checkpoint.skipped.update(joined.conflicts)
+    bounds = listing.tensor.searchsorted(np.arange(len(listing.tensors) + 1)).tolist()
+    for (name, _, _), (first, stop) in zip(listing.tensors, pairwise(bounds), strict=True):
+        if joined.copy[first:stop].any():
+            _keep_first_copy(checkpoint, name, joined.copy[first:stop])
+    _keep_common_values(checkpoint, Items(folder.store, files), joined.others)
+    return checkpoint
+
+
+def _keep_first_copy(checkpoint: Checkpoint, name: str, copy: Ints) -> None:
+    """Take each box of a tensor from its first holder, and have the other holders' compared."""
+    held = checkpoint.tensors[name]
+    first, *others = (
+        replace(held, pieces=held.pieces.take(copy == number)) for number in range(copy.max() + 1)
     )
+    checkpoint.tensors[name] = first
+
+    def files_of(tensor: Tensor) -> str:
+        numbers = dict.fromkeys(tensor.pieces.source.tolist())
+        return some_names([checkpoint.sources[n].url.rpartition("/")[2] for n in numbers], 4)
+
+    for other in others:
+        problem = (
+            f"Tensor {name!r} of {checkpoint.url} has other values in {files_of(first)} than in "
+            f"{files_of(other)}, though those ranks saved the same part of it. Check that all the "
+            "files are from one save. If the tensor is each rank's own state, such as that of a "
+            "random generator, leave it out with --exclude."
+        )
+        checkpoint.comparisons.append(Comparison(first, other, problem))
 
 
-def _data_files(folder: Folder, listing: DcpListing, named_by: str) -> dict[str, StoredFile]:
+def _keep_common_values(
+    checkpoint: Checkpoint, items: Items, copies: Mapping[str, Sequence[Item]]
+) -> None:
+    """Leave out what is no tensor and differs between ranks, such as a dataloader's position."""
+    several = {name: held for name, held in copies.items() if len(held) > 1}
+    for name, variants in items.variants(several).items():
+        if len(variants) == 1:
+            continue
+        # Equal values may be pickled in different ways.
+        plain = [items.plain_values({name: item}) for item in variants]
+        if all(each and each == plain[0] for each in plain):
+            continue
+        del checkpoint.opaque[name]
+        lists: list[Any] = [each.get(name) for each in plain]
+        if _MEMBERS.fullmatch(name) and all(map(_is_list_of_names, lists)):
+            # Each pipeline stage lists only its own parameters in an optimizer's group.
+            checkpoint.values[name] = list(dict.fromkeys(chain.from_iterable(lists)))
+            continue
+        checkpoint.values.pop(name, None)
+        checkpoint.skipped[name] = "it differs from rank to rank"
+        if name.rpartition(".")[2] in STEP_COUNTS:
+            checkpoint.absent[name] = "the ranks state different values for it"
+
+
+def _is_list_of_names(value: Any) -> bool:
+    return type(value) is list and all(type(name) is str for name in value)
+
+
+def _data_files(
+    folder: Folder, listing: DcpListing, others: Iterable[Item], named_by: str
+) -> dict[str, StoredFile]:
+    """Return the files with data, and then the save's other files, which are no foreign weights.
+
+    A rank writes a file for each of its threads, also for one that got nothing or an empty chunk.
+    """
     names = {listing.texts[number] for number in np.flatnonzero(np.bincount(listing.file))}
-    names.update(item.file for item in listing.others.values())
+    names.update(item.file for item in others)
     ordered = sorted(names, key=lambda name: (len(name), name))
-    return {name: folder.file(name, named_by) for name in ordered}
+    files = {name: folder.file(name, named_by) for name in ordered}
+    listed = set(listing.texts)
+    idle = (file for _, file in folder.matching(_DATA_FILE) if file.name in listed or not file.size)
+    return files | {file.name: file for file in idle}
 
 
 def _require_stored(listing: DcpListing, files: dict[str, StoredFile], sources: Ints) -> None:
     sizes = ints([file.size for file in files.values()])
     beyond = np.flatnonzero(listing.offset + listing.length > sizes[sources])[:1]
     suspects = [(listing.tensors[listing.tensor[row]].name, listing.item(row)) for row in beyond]
-    for name, (file_name, offset, length) in [*suspects, *listing.others.items()]:
+    _require_inside([*suspects, *listing.others.items()], files)
+
+
+def _require_inside(items: Iterable[tuple[str, Item]], files: Mapping[str, StoredFile]) -> None:
+    for name, (file_name, offset, length) in items:
         if offset + length > (file := files[file_name]).size:
             refuse_pointer(file.read(0, 64), file.url)
             raise IncompleteCheckpointError(

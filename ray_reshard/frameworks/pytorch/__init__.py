@@ -14,7 +14,7 @@ ACCELERATE_FILES = r"pytorch_model_fsdp_0_rank(?P<rank>\d+)\.bin"
 FRAMEWORK = Framework(
     "pytorch",
     (
-        FolderReader((rf"\.metadata|{DCP_FILES}",), "pytorch.dcp:read"),
+        FolderReader((rf"(__\d+)?\.metadata|{DCP_FILES}",), "pytorch.dcp:read"),
         FolderReader((DCP_SAFETENSORS_FILES,), "pytorch.dcp:read_safetensors"),
         FolderReader((VERL_FILES,), "pytorch.trainers:read_verl"),
         FolderReader(
@@ -29,7 +29,7 @@ FRAMEWORK = Framework(
             "pytorch.dcp:write",
             files=DCP_FILES,
             rank_files=DCP_RANK_FILES,
-            markers=r"\.metadata",
+            markers=r"(__\d+)?\.metadata",
             sharded=True,
             holds=("values", "opaque"),
             stores_global_tensors=True,

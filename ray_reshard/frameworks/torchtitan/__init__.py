@@ -26,7 +26,7 @@ FRAMEWORK = Framework(
                 "pytorch.dcp:write",
                 files=DCP_FILES,
                 rank_files=DCP_RANK_FILES,
-                markers=r"\.metadata",
+                markers=r"(__\d+)?\.metadata",
                 sharded=True,
                 holds=("values", "opaque"),
                 stores_global_tensors=True,
