@@ -35,7 +35,13 @@ class Pool(ThreadPoolExecutor):
         context.run(_stops.set, (*_stops.get(), self._stop))
         return super().submit(lambda: context.run(work, *args, **kwargs))
 
+    def abandon(self) -> None:
+        """Stop the work, and wait until the threads have ended."""
+        self._stop.set()
+        self.shutdown(cancel_futures=True)
+
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is not None:
-            self._stop.set()
-        self.shutdown(cancel_futures=kind is not None)
+        if kind is None:
+            self.shutdown()
+        else:
+            self.abandon()

@@ -131,6 +131,11 @@ class Buffers:
         )
         return replace(buffers, remote_source=remote_source, step=min(buffers.step, 2 * GIB))
 
+    def without_step(self) -> "Buffers":
+        """Return those of a task that fills arrays in place, and so has room for more requests."""
+        more = self.step // _lane_bytes(self.fetch, remote=True) if self.remote_source else 0
+        return replace(self, step=0, lanes=self.lanes + more)
+
     @property
     def remote(self) -> bool:
         return self.remote_source or self.whole_parts

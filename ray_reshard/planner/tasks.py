@@ -73,20 +73,27 @@ class Planner:
         sources: Sequence[Source],
         predictions: Ints | None = None,
     ) -> None:
-        self.segments = Segments(images)
-        self.parts = cut_into_parts(self.segments)
         self.sources, self.predictions = sources, predictions
         # ZEROS is -1, the last place.
         self._sources_and_zeros = [*sources, _ZEROS]
         self.is_stored = np.array(
             [not isinstance(s, _NOT_READ_BY_RANGE) for s in self._sources_and_zeros]
         )
+        self._computes = any(isinstance(source, Computation | Reduction) for source in sources)
+        rows = np.zeros((0, 4), dtype=np.int64) if predictions is None else predictions
+        self.predicted = rows.take(address(rows[:, 0], rows[:, 1]).argsort(kind="stable"), 0)
+        self._predicted_at = address(self.predicted[:, 0], self.predicted[:, 1])
+        self._take(images)
+
+    def _take(self, images: Sequence[FileImage]) -> None:
+        sources, self.segments = self.sources, Segments(images)
+        self.parts = cut_into_parts(self.segments)
         self.demand: Demand | None = None
         self._joint: JointOutputs | None = None
         self.reductions: list[int] = []
         """The sources that must be reduced before any task runs."""
         self.computations: list[Computation] = []
-        if any(isinstance(source, Computation | Reduction) for source in sources):
+        if self._computes:
             used = with_inputs(sources_of(self.segments.tensors), sources)
             self.reductions = [n for n in used if isinstance(sources[n], Reduction)]
             made = [source for n in used if isinstance(source := sources[n], Computation)]
@@ -94,9 +101,13 @@ class Planner:
             if any(len(source.outputs) > 1 for source in made):
                 self._joint = JointOutputs(self.segments, sources)
         self._matcher = Matcher(self.segments)
-        rows = np.zeros((0, 4), dtype=np.int64) if predictions is None else predictions
-        self.predicted = rows.take(address(rows[:, 0], rows[:, 1]).argsort(kind="stable"), 0)
-        self._predicted_at = address(self.predicted[:, 0], self.predicted[:, 1])
+
+    def for_images(self, images: Sequence[FileImage]) -> "Planner":
+        """Return the plan of another target, in a time that does not grow with the sources."""
+        planner = copy.copy(self)
+        vars(planner).pop("places", None)
+        planner._take(images)
+        return planner
 
     def reading_from(self, sources: Sequence[Source]) -> "Planner":
         """Return the same plan with these sources, in which results stand for reductions."""
@@ -121,6 +132,9 @@ class Planner:
         parts = self.parts.take(self.undone(done)) if done else self.parts
         if files is not None:
             parts = parts.take(np.isin(file_of(parts.start), files))
+        return self.divide_parts(parts, pace)
+
+    def divide_parts(self, parts: Parts, pace: Pace) -> list[Parts]:
         if pace.whole_files:
             parts = parts.take(np.argsort(parts.start))
             edges = [*np.unique(file_of(parts.start), return_index=True)[1].tolist(), len(parts)]

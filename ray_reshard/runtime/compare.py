@@ -85,7 +85,9 @@ class _CompareJob:
     def _compare(self, batch: _Batch, decoded: list[DecodedChunks]) -> list[tuple[int, Mismatch]]:
         sides = []
         for side, task in enumerate(batch.tasks):
-            sink = ArraySink([chunk.box.size * chunk.dtypes[side].size for chunk in batch.chunks])
+            sink = ArraySink.of_sizes(
+                [chunk.box.size * chunk.dtypes[side].size for chunk in batch.chunks]
+            )
             CopyJob(task, {batch.number: sink}, checksums=False, decoded=decoded[side])()
             sides.append(sink.arrays)
         tile = min(_TILE, self.memory // 512)
