@@ -72,6 +72,10 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     model: Annotated[
         str | None, _option("Source", "The preset. Default: found from config.json.", "NAME|FILE")
     ] = None
+    base: Annotated[
+        str | None,
+        _option("Source", "What a delta is taken against, or where its base has moved.", "DIR"),
+    ] = None
     source_storage: Annotated[
         dict[str, Any] | None,
         _option("Source", "Options of its file system.", flag=None, decides=False),

@@ -56,6 +56,7 @@ def inspect(
     *,
     source_layout: PathOrUrl | None = None,
     source_release: str | None = None,
+    base: PathOrUrl | None = None,
     config: PathOrUrl | None = None,
     model: PathOrUrl | None = None,
     ray: str | None = None,

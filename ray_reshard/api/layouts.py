@@ -49,6 +49,7 @@ def layouts(
     config: PathOrUrl | None = None,
     source_layout: PathOrUrl | None = None,
     source_release: str | None = None,
+    base: PathOrUrl | None = None,
     dtype: str | None = None,
     dequantize: bool = False,
     include: Sequence[str] = (),

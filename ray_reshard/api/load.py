@@ -31,6 +31,7 @@ def load(
     fsdp: int | None = None,
     source_layout: PathOrUrl | None = None,
     source_release: str | None = None,
+    base: PathOrUrl | None = None,
     model: PathOrUrl | None = None,
     config: PathOrUrl | None = None,
     fuse: bool | None = None,

@@ -77,6 +77,7 @@ def plan(
     layout: PathOrUrl | Mapping[str, Any] | None = None,
     source_layout: PathOrUrl | None = None,
     source_release: str | None = None,
+    base: PathOrUrl | None = None,
     model: PathOrUrl | None = None,
     config: PathOrUrl | None = None,
     fuse: bool | None = None,
