@@ -139,9 +139,8 @@ class Routes:
     def require_possible(self, url: str, advice: str | None = None) -> None:
         if obstacle := self.obstacle():
             raise UnsupportedError(
-                f"{url} is a model of {self.model.name}, but {obstacle}. Its names are known only "
-                "for llama and the other families that 'ray-reshard models' lists for it, and not "
-                f"for all their variants. {advice or self.map.advice}"
+                f"{url} is a model of {self.model.name}, but {obstacle}. "
+                f"{advice or self.map.advice}"
             )
 
     def of(self, block: Block) -> Route | None:

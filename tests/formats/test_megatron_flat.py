@@ -160,8 +160,8 @@ def test_a_harmful_setting_under_the_transformer_is_refused(tmp_path, name):
 
 
 def test_only_an_unknown_setting_that_is_switched_on_is_named(tmp_path, caplog):
-    ray_reshard.plan(copy_of(EXPERTS, tmp_path, attn_new_trick=2, another_trick=False), to="hf")
-    assert "was trained with 'attn_new_trick=2', of which" in caplog.text
+    ray_reshard.plan(copy_of(EXPERTS, tmp_path, new_trick=2, another_trick=False), to="hf")
+    assert "was trained with 'new_trick=2', of which" in caplog.text
 
 
 def as_bridge_saves_it(source):

@@ -105,7 +105,7 @@ def test_a_config_with_another_sliding_window(tmp_path):
     ("tensors", "change", "message"),
     [
         ({}, {"model_type": "qwen2"}, "lacks QKV biases"),
-        ({}, {"model_type": "gemma"}, "known only for llama"),
+        ({}, {"model_type": "gemma"}, "scales its embeddings"),
         ({}, {"vocab_size": 30}, "has 24 rows"),
         ({}, {"intermediate_size": 12}, "has shape"),
         ({"decoder.layers.self_attention.linear_qkv.bias": (LAYERS, 32)}, {}, "has QKV biases"),
@@ -139,6 +139,46 @@ def test_a_tokenizers_own_size_is_never_guessed(tmp_path, caplog):
     weights, config = to_hf(tmp_path)
     assert len(weights["lm_head.weight"]) == config["vocab_size"] == files.PADDED
     assert "padding included" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["rope_theta", "attn_temperature", "use_sandwich_layernorm"])
+def test_no_config_is_made_for_an_unknown_setting_of_the_model(tmp_path, caplog, name):
+    save_distributed(tmp_path / "source", STACKED, {name: 5e5, "rollout_batch": 8})
+    with pytest.raises(ReshardError, match=f"with '{name}=500000.0', which.*--config"):
+        to_hf(tmp_path)
+    assert_same_bits(to_hf(tmp_path, {})[0], MODEL)
+    assert "Unchecked" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "key"), [("rotary_base", "rope_theta"), ("norm_epsilon", "rms_norm_eps")]
+)
+def test_a_default_is_assumed_only_for_a_release_that_had_no_argument(tmp_path, name, key):
+    save_distributed(tmp_path / "source", STACKED, {name: None})
+    with pytest.raises(ReshardError, match=f"give the model's {key}. Give --config"):
+        to_hf(tmp_path)
+    save_distributed(tmp_path / "source", STACKED, {name: None, "use_rope_scaling": None})
+    assert to_hf(tmp_path)[1][key] == {"rope_theta": 10000, "rms_norm_eps": 1e-5}[key]
+
+
+def test_a_window_that_the_run_did_not_have(tmp_path):
+    save_distributed(tmp_path / "source", STACKED, {"window_size": None, "seq_length": 16})
+    mistral = {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
+    with pytest.raises(ReshardError, match="without a window, on 16 tokens"):
+        to_hf(tmp_path, mistral | {"sliding_window": 15})
+    assert_same_bits(to_hf(tmp_path, mistral | {"sliding_window": 16})[0], MODEL)
+
+
+def test_verls_file_tells_the_order_of_the_rotary_rows(tmp_path, caplog):
+    saved = save_distributed(tmp_path / "source", STACKED, {"rotary_interleaved": True})
+    expected, _ = to_hf(tmp_path, {})
+    (actor := tmp_path / "actor").mkdir()
+    step = (saved / "iter_0000003").rename(actor / "dist_ckpt")
+    save(step / "common.pt", {})
+    (actor / "transformer_config.json").write_text('{"rotary_interleaved": true}')
+    ray_reshard.convert(actor, tmp_path / "verl", to="hf", config=tmp_path / "given.json")
+    assert_same_bits(load_whole(tmp_path / "verl"), expected)
+    assert "does not record" not in caplog.text
 
 
 def test_arguments_of_the_wrong_type(tmp_path):

@@ -92,13 +92,14 @@ def test_overwriting_with_fewer_ranks(tmp_path):
     assert [file.name for file in tmp_path.glob("out/release/*.distcp")] == ["__0_0.distcp"]
 
 
-@pytest.mark.parametrize("tied", [False, True])
-def test_a_model_without_its_untied_head_is_warned_of(tmp_path, caplog, tied):
+def test_a_model_without_a_head_must_tie_one(tmp_path):
     body = {name: array for name, array in MODEL.items() if name != "lm_head.weight"}
-    config = {"architectures": ["LlamaModel"], "tie_word_embeddings": tied}
-    source = save_hugging_face(tmp_path / "hf", body, **config)
-    ray_reshard.convert(source, tmp_path / "out", to="megatron")
-    assert ("not the head that was trained" in caplog.text) != tied
+    bare = {"architectures": ["LlamaModel"]}
+    untied = save_hugging_face(tmp_path / "untied", body, **bare, tie_word_embeddings=False)
+    with pytest.raises(ReshardError, match="set tie_word_embeddings to true"):
+        ray_reshard.convert(untied, tmp_path / "out", to="megatron")
+    tied = save_hugging_face(tmp_path / "tied", body, **bare, tie_word_embeddings=True)
+    assert "--untie" not in ray_reshard.convert(tied, tmp_path / "out", to="megatron").advice
 
 
 def test_fp8_is_refused_unless_it_is_dequantised(tmp_path):
@@ -127,7 +128,7 @@ ATTENTION_BIASES = {
         ({}, {}, {"tp": 3}, "does not divide the 4 attention heads"),
         ({}, {}, {"ep": 2}, "has no experts"),
         ({}, {}, {"fsdp": 2}, "not --layout, --fsdp"),
-        ({}, {"model_type": "gemma"}, {}, "known only for"),
+        ({}, {"model_type": "gemma"}, {}, "scales its embeddings"),
         ({}, {}, {"exclude": ["*.layers.1.*"]}, "Layers 1 of .* are left out"),
         ({}, {}, {"exclude": ["*.layers.3.mlp.down_proj.*"]}, "without a gap"),
         ({}, {}, {"exclude": ["*.k_proj.*"]}, "one is absent"),

@@ -59,6 +59,26 @@ def test_params_that_are_not_understood_need_a_config(tmp_path, model):
     assert_same_bits(merged(source, tmp_path, to="hf", config=tmp_path / "hf"), model)
 
 
+@pytest.mark.parametrize(
+    ("params", "theta"),
+    [({}, 1e4), ({"hidden_dim": 48}, 1e6), ({"hidden_dim": 48, "sliding_window": 4096}, 1e4)],
+    ids=["Llama 2", "Mistral", "Mistral with a window"],
+)
+def test_an_unstated_rope_theta_is_that_of_the_makers_code(tmp_path, model, params, theta):
+    if params:
+        params = params | {"hidden_dim": len(model["model.layers.0.mlp.up_proj.weight"])}
+    ray_reshard.convert(save_meta(tmp_path / "src", model, 1, **params), tmp_path / "out", to="hf")
+    assert json.loads((tmp_path / "out/config.json").read_text())["rope_theta"] == theta
+
+
+def test_a_config_that_contradicts_params_is_refused(tmp_path, model):
+    source = save_meta(tmp_path / "src", model, 1, rope_theta=5e5)
+    config = json.loads((tmp_path / "hf/config.json").read_text())
+    for change in ({"rope_theta": 1e4}, {"num_attention_heads": 4, "num_key_value_heads": 2}):
+        (source / "config.json").write_text(json.dumps(config | change))
+        assert f"has {next(iter(change))}=" in refusal(source, tmp_path, to="hf")
+
+
 def test_a_repository_with_both_forms_gives_hugging_faces(tmp_path, model, caplog):
     save_file(tmp_path / "hf/consolidated.safetensors", consolidated(model, head=4))
     (tmp_path / "hf/params.json").write_text(json.dumps(PARAMS))

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import ray_reshard
-from ray_reshard.frameworks.megatron import arguments, harmless, run_config
+from ray_reshard.frameworks.megatron import arguments, run_config
 from tests.support.megatron_runs import run_script
 from tests.support.tiny_models import tiny_model
 
@@ -77,4 +77,4 @@ def test_every_setting_of_the_release_is_read_refused_or_harmless():
     names = set(last_line(run_script("megatron_settings.py"))) - translated
     names = {run_config.ARGUMENT_OF_FIELD.get(name, name) for name in names}
     assert len(names) > 900
-    assert sorted(n for n in names - arguments.understood() if not harmless.is_listed(n)) == []
+    assert sorted(n for n in names - arguments.understood() if not arguments.is_listed(n)) == []

@@ -44,7 +44,7 @@ FRAMEWORK = Framework(
         ),
         Naming(
             "megatron",
-            "megatron.importing:imported",
+            "megatron.mapping:imported",
             marks=r"(\w+\.){0,4}decoder\.layers\.(\d+\.)?self_attention\.linear_(qkv|proj)\.weight",
             values=("args",),
             pads=True,

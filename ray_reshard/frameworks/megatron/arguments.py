@@ -1,27 +1,79 @@
-"""The trainer's saved arguments: their types, and those that no Hugging Face model can follow."""
+"""The trainer's saved arguments, and which of them a model of transformers can follow.
 
+settings.yaml has those that change what the weights compute, and harmless.yaml those that do not.
+"""
+
+import fnmatch
 import logging
-from typing import Annotated, Any
+import re
+from collections.abc import Container, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
 from ray_reshard.core.checkpoint import Checkpoint
-from ray_reshard.core.errors import DamagedCheckpointError, UnsupportedError, some_names
-from ray_reshard.frameworks.megatron import harmless
+from ray_reshard.core.documents import check_document, load_own_yaml
+from ray_reshard.core.errors import (
+    DamagedCheckpointError,
+    LayoutError,
+    UnsupportedError,
+    some_names,
+)
 from ray_reshard.frameworks.megatron.keys import ARGUMENTS
-from ray_reshard.frameworks.megatron.norms import CENTRING
-from ray_reshard.frameworks.megatron.settings import settings
 from ray_reshard.mapping.block_map import Routes
+from ray_reshard.model.family import Sizes
+from ray_reshard.model.formulas import Formula
+from ray_reshard.sharding.spec import Strict
 
 log = logging.getLogger(__name__)
-
+CENTRING = ("layernorm_zero_centered_gamma", "apply_layernorm_1p")
 _Size = Annotated[int, msgspec.Meta(ge=1)] | None
 _LATENT_EPSILON = "attention_latent_norm_epsilon"
 _OWN_ROUTERS = ("sinkhorn", "quantile_balancing")
 
 
+class Requirement(Strict, frozen=True):
+    """What some models ask of the arguments: an entry of `requires` in settings.yaml."""
+
+    values: dict[str, list[Any]] = {}
+    holds: Sizes = {}
+    when: Formula = True
+
+
+class Derivation(Strict, frozen=True):
+    """How to make one family's config: an entry of `configs` in settings.yaml."""
+
+    model_type: str
+    architecture: str
+    when: Formula = True
+    keys: Sizes = {}
+    nullable: list[str] = []
+    without: list[str] = []
+    complete: bool = False
+    unless: dict[str, str] = {}
+
+
+class Settings(Strict, frozen=True):
+    requires: list[Requirement]
+    configs: list[Derivation]
+
+
+@cache
+def settings() -> Settings:
+    file = Path(__file__).with_name("settings.yaml")
+    return check_document(load_own_yaml(file), Settings, file.name, LayoutError)
+
+
+def saved_centring(saved: dict[str, Any]) -> bool | None:
+    """Return None if the arguments do not tell."""
+    stated = [saved[name] for name in CENTRING if name in saved]
+    return any(stated) if stated else None
+
+
 class Arguments(msgspec.Struct, frozen=True):
-    """None stands for what was not saved, wherever that must not be taken for the default."""
+    """The arguments that are read. None means not saved, where that is not the default."""
 
     num_layers: _Size = None
     hidden_size: _Size = None
@@ -111,7 +163,7 @@ def understood() -> set[str]:
 
 
 def require_computable(
-    saved: dict[str, Any], routes: Routes, url: str, *, routes_tokens: bool
+    saved: dict[str, Any], routes: Routes, url: str, *, routes_tokens: bool, has_config: bool
 ) -> None:
     """Refuse arguments under which these weights compute what the family's model does not."""
     required, family = requirements(routes), routes.model.name
@@ -124,10 +176,18 @@ def require_computable(
         str(saved.get(name)) for name in (_LATENT_EPSILON, "norm_epsilon", "layernorm_epsilon")
     }
     known = understood() | ({_LATENT_EPSILON} if len(epsilons - {"None"}) == 1 else set())
-    if unknown := harmless.doubtful(saved, known):
+    unknown = doubtful(saved, known)
+    # A config that the user has is their word on what the model computes. One of ours is not.
+    if not has_config and (telling := list(filter(sounds_harmful, unknown))):
+        raise UnsupportedError(
+            f"{url} was trained with {some_names(telling, most=30)}, which may change what the "
+            "weights compute, so no config can be made for them. Give the --config of a model "
+            "that computes the same, or keep the stored names with --to safetensors."
+        )
+    if unknown:
         log.warning(
-            "%s was trained with %s, of which nothing is known. If that changes what the weights "
-            "compute, transformers will compute something else.",
+            "Unchecked: %s was trained with %s, of which nothing is known. If that changes what "
+            "the weights compute, transformers will compute something else.",
             *(url, some_names(unknown, most=30)),
         )
     balancing = saved.get("moe_router_load_balancing_type")
@@ -141,3 +201,69 @@ def _incomputable(name: str, value: object, family: str, url: str) -> Unsupporte
         f"{url} was trained with {name}={str(value)[:80]}: {cause}. --to safetensors and "
         "--to megatron keep the weights as they are."
     )
+
+
+class _Harmless(NamedTuple):
+    always: re.Pattern[str]
+    only_as: dict[str, re.Pattern[str]]
+    parts_of_a_model: re.Pattern[str]
+
+
+@cache
+def _table() -> _Harmless:
+    table = load_own_yaml(Path(__file__).with_name("harmless.yaml"))
+    return _Harmless(
+        _any_of(" ".join(["_*", *table["always"].values()])),
+        {name: _any_of(globs) for name, globs in table["only_as"].items()},
+        _any_of(table["parts_of_a_model"]),
+    )
+
+
+def _any_of(globs: str) -> re.Pattern[str]:
+    return re.compile("|".join(map(fnmatch.translate, globs.split())))
+
+
+def is_listed(name: str) -> bool:
+    always, only_as, _ = _table()
+    return name in only_as or always.fullmatch(name) is not None
+
+
+def sounds_harmful(setting: str) -> bool:
+    """Whether a word of an unknown `name=value` is one for a part of the model."""
+    words = setting.partition("=")[0].lower().split("_")
+    return any(map(_table().parts_of_a_model.fullmatch, words))
+
+
+def doubtful(saved: Mapping[str, Any], understood: Container[str]) -> list[str]:
+    """Return the settings that are switched on, and of which nothing is known, as `name=value`."""
+    only_as = _table().only_as
+    return [
+        f"{name[:80]}={str(value)[:80]}"
+        for name, value in saved.items()
+        if value and name not in understood
+        if not (only_as[name].fullmatch(str(value)) if name in only_as else is_listed(name[:200]))
+    ]
+
+
+def require_implied(checkpoint: Checkpoint, routes: Routes) -> None:
+    """Refuse arguments that contradict the config, as `holds` in settings.yaml has them.
+
+    An argument that was saved as null counts too: it switched something off.
+    """
+    saved, scope = checkpoint.values.get(ARGUMENTS), routes.scope()
+    if not isinstance(saved, dict):
+        return
+    conditions: dict[str, Any] = {}
+    for requirement in settings().requires:
+        conditions |= requirement.holds if scope.truth(requirement.when) else {}
+    layers = range(next((stack.count for stack in routes.model.stacks), 1))
+    for name in [name for name in conditions if name in saved]:
+        value = list(saved[name]) if isinstance(saved[name], tuple) else saved[name]
+        scopes = (scope.given({"value": value, "layer": layer}) for layer in layers)
+        if any(one.truth(conditions[name]) is False for one in scopes):
+            raise LayoutError(
+                f"{checkpoint.url} was trained with {name}={str(value)[:80]}, so a model of "
+                f"{routes.model.name} with this config would compute something else from its "
+                "weights. Give the --config of the model that was trained, or keep the stored "
+                "names with --to safetensors."
+            )

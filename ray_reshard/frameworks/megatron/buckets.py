@@ -20,8 +20,7 @@ from ray_reshard.core.box import Box
 from ray_reshard.core.checkpoint import Checkpoint, Comparison
 from ray_reshard.core.errors import some_names
 from ray_reshard.core.tensor import Pieces, Tensor
-from ray_reshard.frameworks.megatron import cuts
-from ray_reshard.frameworks.megatron.keys import Key
+from ray_reshard.frameworks.megatron.keys import Key, is_known
 from ray_reshard.frameworks.megatron.parameter_order import (
     Cut,
     LayerSpec,
@@ -115,7 +114,7 @@ def unflattened(
     try:
         placed = _place(_chains(listed, for_experts), weights, arguments)
     except UnprovenError as problem:
-        if unknown := [name for name in tensors if not cuts.is_known(Key.of(name).leaf)]:
+        if unknown := [name for name in tensors if not is_known(Key.of(name).leaf)]:
             raise UnprovenError(f"{some_names(unknown, 3)} has no known place in them") from None
         raise problem
     states = _gathered(placed, weights)

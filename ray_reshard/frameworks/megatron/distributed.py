@@ -27,6 +27,7 @@ from ray_reshard.storage.store import StoredFile
 
 BACKEND = "torch_dist"
 _TOKENIZER = "tokenizer"
+_CONVENTIONS = ("rotary_interleaved", "layernorm_zero_centered_gamma")
 
 
 def read(folder: Folder, options: ReadOptions) -> Checkpoint:
@@ -48,11 +49,21 @@ def _read_torch_dist(folder: Folder, options: ReadOptions) -> Checkpoint:
     arguments = common.saved_arguments(state, url)
     if file := folder.files.get(run_config.NAME):
         arguments = run_config.with_run_config(arguments, file)
+    arguments = arguments or _conventions_beside(folder)
     checkpoint = replace(checkpoint, training=Training(common=state))
     checkpoint = optimizer.in_model_shape(checkpoint, arguments, partial(_object, checkpoint))
     common.add_values(checkpoint, checkpoint.training.common, url)
     checkpoint.values[ARGUMENTS] = arguments | {"ckpt_format": BACKEND}
     return _with_trainer_files(checkpoint, folder)
+
+
+def _conventions_beside(folder: Folder) -> dict[str, Any]:
+    """verl saves no arguments, but a file beside its `dist_ckpt` tells how the weights are held."""
+    if not folder.url.endswith("/dist_ckpt"):
+        return {}
+    file = folder.above(folder.url)[0].files.get("transformer_config.json")
+    fields = parse_json(file.read_all(), dict[str, Any], file.url) if file else {}
+    return {name: fields[name] for name in _CONVENTIONS if type(fields.get(name)) is bool}
 
 
 def _with_trainer_files(checkpoint: Checkpoint, folder: Folder) -> Checkpoint:

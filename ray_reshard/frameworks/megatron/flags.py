@@ -7,10 +7,19 @@ from typing import Any, NamedTuple
 
 from ray_reshard.core.documents import check_document, load_own_yaml
 from ray_reshard.core.errors import LayoutError
-from ray_reshard.frameworks.megatron import arguments, hybrid, parts, rope
-from ray_reshard.frameworks.megatron.exporting import as_built
-from ray_reshard.frameworks.megatron.facts import of_language_model
-from ray_reshard.frameworks.megatron.keys import EMBEDDING, HEAD, INDEXER, Key
+from ray_reshard.frameworks.megatron import arguments
+from ray_reshard.frameworks.megatron.hf_config import of_language_model, rope_in
+from ray_reshard.frameworks.megatron.keys import (
+    EMBEDDING,
+    HEAD,
+    INDEXER,
+    Key,
+    Part,
+    is_whole,
+    pattern_of,
+    shown_by,
+)
+from ray_reshard.frameworks.megatron.mapping import as_built
 from ray_reshard.frameworks.megatron.storing import Slices
 from ray_reshard.mapping.block_map import Routes
 from ray_reshard.model.family import Sizes
@@ -93,21 +102,21 @@ def described(routes: Routes, slices: Slices) -> Description:
     return Description(
         {"rotary_interleaved": False} | found,
         dropout,
-        is_plain and parts.is_whole(slices),
+        is_plain and is_whole(slices),
         differences,
     )
 
 
 def _seen(routes: Routes, slices: Slices) -> dict[str, Any]:
     config = of_language_model(routes.model.config)
-    shown, rotary = parts.shown_by(slices), rope.rope_in(config)
+    shown, rotary = shown_by(slices), rope_in(config)
     layers = {key.layer for key in slices if key.block == "decoder" and key.layer is not None}
     routers = (Key("mlp.router.weight", "decoder", layer) for layer in sorted(layers))
     delta_nets = (Key("self_attention.A_log", "decoder", layer) for layer in sorted(layers))
     of_layers = [routes.scope().given({"layer": layer}) for layer in sorted(layers)]
     return {
-        **{f"has_{part.name.lower()}": part in shown for part in parts.Part},
-        "has_head": Key(HEAD) in slices if parts.is_whole(slices) else None,
+        **{f"has_{part.name.lower()}": part in shown for part in Part},
+        "has_head": Key(HEAD) in slices if is_whole(slices) else None,
         "has_window_switch": "use_sliding_window" in config,
         "scaling": rotary["rope_scaling"],
         "theta": rotary.get("rope_theta"),
@@ -117,7 +126,7 @@ def _seen(routes: Routes, slices: Slices) -> dict[str, Any]:
         "indexing": _indexing(
             [n for n in sorted(layers) if Key(INDEXER, "decoder", n) in slices], len(layers)
         ),
-        "pattern": hybrid.pattern_of(as_built(routes, slices)),
+        "pattern": pattern_of(as_built(routes, slices)),
         "prediction_layers": len({key.layer for key in slices if key.leaf == "eh_proj.weight"}),
     }
 

@@ -105,3 +105,9 @@ only_as:
   post_wrap_hooks: ""
   restore_modelopt_state: ""
   transformations: ""
+
+# No config is made for a run with an unknown setting whose name has one of these words.
+parts_of_a_model: >-
+  attn attention qk qkv kv head heads softmax window sliding rope rotary theta yarn alibi position*
+  *norm activation *glu *gelu *relu gate gated mlp ffn residual embed* logit* *softcap* multiplier
+  mup moe router expert*

@@ -11,8 +11,14 @@ from typing import Any, NamedTuple
 
 from ray_reshard.core import limits
 from ray_reshard.core.tensor import Tensor
-from ray_reshard.frameworks.megatron import cuts
-from ray_reshard.frameworks.megatron.keys import EMBEDDING, EXPERTS, HEAD, Key
+from ray_reshard.frameworks.megatron.keys import (
+    EMBEDDING,
+    EXPERTS,
+    HEAD,
+    Key,
+    is_first_linear,
+    tensor_parallel_axis,
+)
 
 _LETTERS = {"embedding": "E", "decoder": "t", "mtp": "m", "loss": "L"}
 _MAX_LAYOUT = 100_000
@@ -243,7 +249,7 @@ class StoredWeights:
                 key, is_copy = Key(EMBEDDING), True
             if key.leaf not in self._leaves:
                 continue
-            axis = cuts.tensor_parallel_axis(key.leaf)
+            axis = tensor_parallel_axis(key.leaf)
             if key.leaf in _LATENTS and not kind.whole_latents:
                 axis = 0
             if parts := [self._part(key, *section, axis, cut) for section in self._sections(key)]:
@@ -254,7 +260,7 @@ class StoredWeights:
         if not (name := self._find(key, key.leaf)):
             halves = (self._find(key, key.leaf + end) for end in ("_w", "_v"))
             return [(half, 0, 1) for half in halves if half]
-        if cuts.is_first_linear(key.leaf):
+        if is_first_linear(key.leaf):
             second = self._find(key, key.leaf.partition("_fc1.")[0] + "_fc2.weight")
             width = self._length(name, 2 if 2 in self.axes[name] else 3)
             if second and width == 2 * self._length(second, 3):

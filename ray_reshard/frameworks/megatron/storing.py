@@ -10,8 +10,14 @@ from ray_reshard.core.checkpoint import Checkpoint, Comparison
 from ray_reshard.core.errors import DamagedCheckpointError, LayoutError
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.frameworks.megatron.arguments import saved_in
-from ray_reshard.frameworks.megatron.hybrid import is_hybrid
-from ray_reshard.frameworks.megatron.keys import EMBEDDING, HEAD, INDEXER, OBJECT_MARK, Key
+from ray_reshard.frameworks.megatron.keys import (
+    EMBEDDING,
+    HEAD,
+    INDEXER,
+    OBJECT_MARK,
+    Key,
+    is_hybrid,
+)
 
 Slices = dict[Key, Tensor]
 

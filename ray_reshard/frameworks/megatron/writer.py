@@ -26,7 +26,6 @@ from ray_reshard.frameworks.megatron import (
     LATEST_STATE,
     TRACKER,
     arguments,
-    cuts,
     flags,
     param_groups,
     storing,
@@ -34,9 +33,15 @@ from ray_reshard.frameworks.megatron import (
 )
 from ray_reshard.frameworks.megatron import keys as megatron
 from ray_reshard.frameworks.megatron.distributed import BACKEND
-from ray_reshard.frameworks.megatron.exporting import as_built, as_slices
-from ray_reshard.frameworks.megatron.facts import EXPERT_COUNTS, of_language_model
-from ray_reshard.frameworks.megatron.keys import COMMON_FILE, OBJECT_MARK, Key
+from ray_reshard.frameworks.megatron.hf_config import EXPERT_COUNTS, of_language_model
+from ray_reshard.frameworks.megatron.keys import (
+    COMMON_FILE,
+    OBJECT_MARK,
+    Key,
+    is_known,
+    tensor_parallel_axis,
+)
+from ray_reshard.frameworks.megatron.mapping import as_built, as_slices
 from ray_reshard.frameworks.megatron.storing import Slices
 from ray_reshard.frameworks.megatron.tracker import RELEASE, TRAIN_STATE, folder_name
 from ray_reshard.mapping import block_map
@@ -129,7 +134,7 @@ def _refuse_quantised(checkpoint: Checkpoint) -> None:
 
 
 def _refuse_unknown(slices: Slices, url: str) -> None:
-    if unknown := [str(key) for key in slices if not cuts.is_known(key.leaf)]:
+    if unknown := [str(key) for key in slices if not is_known(key.leaf)]:
         raise UnsupportedError(
             f"Tensor {some_names(unknown)} of {url} is unknown, so its name in torch_dist would "
             "be a guess. Have the trainer convert it with --ckpt-convert-format torch_dist."
@@ -173,7 +178,7 @@ def _require_degrees(mesh: Mesh, checkpoint: Checkpoint, keys: list[Key]) -> Non
 
 def _placement(mesh: Mesh, key: Key, tensor: Tensor, layers: int, multiple: int) -> Placement:
     """Any cut loads at any degrees. The trainer's own lets each of its ranks read the least."""
-    axis = cuts.tensor_parallel_axis(key.leaf)
+    axis = tensor_parallel_axis(key.leaf)
     leading = [("pp",)] * key.stacks_layers + [("ep",)] * key.stacks_experts
     own = [("tp",) if n == axis else () for n in range(tensor.ndim - len(leading))]
     shard = tuple([*leading, *own][: tensor.ndim])

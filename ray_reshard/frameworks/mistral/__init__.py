@@ -8,7 +8,7 @@ PARTS = r"consolidated\.(?P<rank>\d+)\.pth?"
 FRAMEWORK = Framework(
     "mistral",
     (
-        FolderReader((PARTS,), "mistral.parts:read", last_resort=True),
+        FolderReader((PARTS,), "mistral.reading:read", last_resort=True),
         Naming(
             "mistral",
             "mistral.mapping:imported",

@@ -109,8 +109,9 @@ def _without_router_biases(checkpoint: Checkpoint) -> Checkpoint:
             bias,
             Tensor.zeros(bias.shape, bias.dtype),
             f"Tensor {name!r} of {checkpoint.url} is a router bias that load balancing has "
-            "trained. Hugging Face's model has no such bias, and would choose other experts. To "
-            "accept that, add --exclude '*.expert_bias*'.",
+            "trained. Hugging Face's model has no such bias, and would choose other experts. "
+            "--to dcp and --to safetensors keep it. Only --exclude '*.expert_bias*', which loses "
+            "it, gives a Hugging Face model.",
         )
         for name, bias in biases.items()
     ]

@@ -1,6 +1,9 @@
 """Joining consolidated.00.pth and the rest: one file for each tensor-parallel rank."""
 
 import re
+from typing import Annotated
+
+import msgspec
 
 from ray_reshard.containers.merge import adopt, in_rank_order
 from ray_reshard.containers.options import ReadOptions
@@ -17,7 +20,6 @@ from ray_reshard.core.placement import Placement, Section
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.discovery.file_kinds import PARAMS
 from ray_reshard.frameworks.mistral import PARTS
-from ray_reshard.frameworks.mistral.params import Heads
 from ray_reshard.frameworks.pytorch.files import read_file
 from ray_reshard.sharding.join import join
 from ray_reshard.storage.folder import Folder
@@ -30,6 +32,20 @@ _WHOLE = re.compile(r"rope\.freqs|(layers\.\d+\.(attention|ffn)_)?norm\.weight")
 _KEYS_AND_VALUES = re.compile(r"layers\.\d+\.attention\.w[kv]\.weight")
 _EMBEDDING = "tok_embeddings.weight"
 _QUERIES = "layers.0.attention.wq.weight"
+Size = Annotated[int, msgspec.Meta(ge=1)]
+
+
+class Heads(msgspec.Struct, kw_only=True):
+    """What params.json says of the attention heads."""
+
+    dim: Size
+    n_heads: Size
+    n_kv_heads: Size | None = None
+    head_dim: Size | None = None
+
+    @property
+    def size(self) -> int:
+        return self.head_dim or self.dim // self.n_heads
 
 
 def read(folder: Folder, options: ReadOptions) -> Checkpoint:

@@ -1,4 +1,4 @@
-"""From Megatron's tensors to the parameters of a model."""
+"""From Megatron's tensors to the parameters of a model, and back."""
 
 import logging
 from dataclasses import replace
@@ -6,13 +6,19 @@ from typing import Any
 
 from ray_reshard.core import remap
 from ray_reshard.core.checkpoint import Checkpoint
+from ray_reshard.core.computed import is_computed
 from ray_reshard.core.errors import LayoutError, UnsupportedError, some_names
 from ray_reshard.core.wrappers import unwrapped
-from ray_reshard.frameworks.megatron import BLOCKS, arguments, hybrid, parts, storing
-from ray_reshard.frameworks.megatron.agreement import require_agreement
-from ray_reshard.frameworks.megatron.derived import config_of, derivation_for
-from ray_reshard.frameworks.megatron.facts import Trained, of_language_model
-from ray_reshard.frameworks.megatron.implied import require_implied
+from ray_reshard.frameworks.megatron import BLOCKS, arguments, storing
+from ray_reshard.frameworks.megatron.arguments import require_implied, saved_centring
+from ray_reshard.frameworks.megatron.hf_config import (
+    Trained,
+    config_of,
+    derivation_for,
+    of_language_model,
+    require_agreement,
+    require_no_other_window,
+)
 from ray_reshard.frameworks.megatron.keys import (
     ARGUMENTS,
     BESIDE_TOWER,
@@ -21,14 +27,21 @@ from ray_reshard.frameworks.megatron.keys import (
     EMBEDDING,
     HEAD,
     Key,
+    Part,
+    as_hybrid,
+    from_hybrid,
+    is_hybrid,
+    is_whole,
+    require_parts,
+    shown_by,
 )
-from ray_reshard.frameworks.megatron.norms import saved_centring, warn_of_shifts
 from ray_reshard.frameworks.megatron.storing import Slices
 from ray_reshard.mapping import block_map
 from ray_reshard.mapping.block_map import Routes
-from ray_reshard.mapping.parameters import from_framework, shared_weights
+from ray_reshard.mapping.parameters import from_framework, shared_weights, to_framework
 from ray_reshard.model.building import model_of
 from ray_reshard.model.family import Family, named_family, required_family
+from ray_reshard.model.forms import with_branches
 from ray_reshard.model.structure import Model
 from ray_reshard.ops.changes import renamed
 from ray_reshard.ops.config import with_config
@@ -42,7 +55,7 @@ _NEEDED_BY = "Reading Megatron's names"
 
 
 def imported(checkpoint: Checkpoint, family: Family | None) -> Checkpoint:
-    """The optimizer's tensors follow their weights, and keep their prefix."""
+    """Return the model's parameters and config. The optimizer's tensors follow their weights."""
     checkpoint, url = renamed(checkpoint, _bare), checkpoint.url
     checkpoint = replace(checkpoint, comparisons=[*checkpoint.comparisons])
     slices = storing.tied_once(checkpoint, storing.sliced(checkpoint))
@@ -59,7 +72,7 @@ def imported(checkpoint: Checkpoint, family: Family | None) -> Checkpoint:
     model = routes.model
     require_implied(checkpoint, routes)
     routes.require_possible(url, _ADVICE)
-    parts.require_parts(slices, model, url)
+    require_parts(slices, model, url)
     _require_layers(slices, model, url)
     stored = replace(
         checkpoint,
@@ -88,7 +101,7 @@ def _by_name(slices: Slices) -> dict[str, Any]:
 
 
 def _routes(checkpoint: Checkpoint, slices: Slices, family: Family | None) -> Routes:
-    """Without a config, they are those of the family that the tensors fit."""
+    """Return the map for the config's family, or without a config for one that the tensors fit."""
     saved, url, config = arguments.saved_in(checkpoint), checkpoint.url, checkpoint.config
     args = arguments.typed(saved, url)
     if config is None and any(key.in_tower for key in slices):
@@ -101,7 +114,7 @@ def _routes(checkpoint: Checkpoint, slices: Slices, family: Family | None) -> Ro
     settings = {
         "rotary_interleaved": args.rotary_interleaved,
         "saved_centred": saved_centring(saved),
-        "saved_hybrid": hybrid.is_hybrid(slices),
+        "saved_hybrid": is_hybrid(slices),
     }
     model = model_of(family or required_family(config, url, _NEEDED_BY), config)
     return Routes(block_map.load(BLOCKS), model, settings)
@@ -110,22 +123,25 @@ def _routes(checkpoint: Checkpoint, slices: Slices, family: Family | None) -> Ro
 def _in_model_layers(routes: Routes, url: str, *many: Slices) -> list[Slices]:
     paired = not routes.scope().truth("single_mixers")
     length = 1 + max(key.inner or 0 for slices in many for key in slices)
-    return [hybrid.from_hybrid(slices, url, paired=paired, length=length) for slices in many]
+    return [from_hybrid(slices, url, paired=paired, length=length) for slices in many]
 
 
 def _config(checkpoint: Checkpoint, slices: Slices, routes: Routes) -> dict[str, Any]:
     saved, url, config = arguments.saved_in(checkpoint), checkpoint.url, checkpoint.config
     trained = Trained(arguments.typed(saved, url), slices, routes, url)
-    arguments.require_computable(saved, routes, url, routes_tokens=trained.has_experts)
+    arguments.require_computable(
+        saved, routes, url, routes_tokens=trained.has_experts, has_config=config is not None
+    )
     if config is None:
         config = config_of(trained, saved)
     else:
         tying = {"tie_word_embeddings": routes.model.tied is not None}
         require_agreement(trained, of_language_model(config) | tying)
+        require_no_other_window(checkpoint, of_language_model(config))
     if "rotary_interleaved" not in saved:
         log.warning(
-            "%s does not record rotary_interleaved and apply_layernorm_1p, so they are taken to "
-            "have been off and %s, as is usual for %s.",
+            "Unchecked: %s does not record rotary_interleaved and apply_layernorm_1p, so they are "
+            "taken to have been off and %s, as is usual for %s.",
             *(url, "on" if routes.scope().truth("centred") else "off", routes.model.name),
         )
     return config
@@ -168,3 +184,66 @@ def _unpadded(slices: Slices, model: Model, url: str) -> Slices:
 
 def _is_bookkeeping(name: str) -> bool:
     return name in _BOOKKEEPING or name.startswith("content_metadata") or "_extra_state/" in name
+
+
+def as_slices(model: Model, checkpoint: Checkpoint) -> tuple[Checkpoint, Slices]:
+    checkpoint = with_branches(model, checkpoint, fused=False)
+    checkpoint = replace(checkpoint, comparisons=[*checkpoint.comparisons])
+    tensors = dict(checkpoint.tensors)
+    for copy, original in shared_weights(model, tensors).items():
+        if copy in tensors:
+            kept, dropped = (original, tensors[original]), (copy, tensors.pop(copy))
+            storing.require_equal(checkpoint, kept, dropped)
+    if computed := [name for name in tensors if name.endswith(".rotary_emb.inv_freq")]:
+        log.warning("Left out %s: Megatron computes them.", some_names(computed))
+    checkpoint = replace(
+        checkpoint, tensors={n: t for n, t in tensors.items() if n not in computed}
+    )
+    routes = Routes(block_map.load(BLOCKS), model)
+    checkpoint = to_framework(routes, checkpoint)
+    warn_of_shifts(routes, checkpoint)
+    slices = {Key.of(name): tensor for name, tensor in checkpoint.tensors.items()}
+    require_parts(slices, model, checkpoint.url)
+    _require_all_biases_or_none(slices, checkpoint.url)
+    if is_whole(slices) and not (model.tied or Key(HEAD) in slices):
+        raise UnsupportedError(
+            f"{checkpoint.url} has no head, and its config does not tie one, but Megatron always "
+            "builds one. Convert the model with its head, or set tie_word_embeddings to true in "
+            "its config.json to use the embedding as one."
+        )
+    return checkpoint, slices
+
+
+def as_built(routes: Routes, slices: Slices) -> Slices:
+    """Put the layers where the model that Megatron-Bridge builds for the family has them."""
+    scope = routes.scope()
+    if scope.truth("hybrid"):
+        slices = as_hybrid(slices, paired=not scope.truth("single_mixers"))
+    if scope.truth("tower"):
+        return {k if k.in_tower else k._replace(outer=BESIDE_TOWER): t for k, t in slices.items()}
+    return slices
+
+
+def _require_all_biases_or_none(slices: Slices, url: str) -> None:
+    shown = shown_by(slices) & {Part.OUTPUT_BIAS, Part.MLP_BIAS, Part.EXPERT_BIAS}
+    if len(shown) == 1 and is_whole(slices):
+        raise UnsupportedError(
+            f"{url} has {shown.pop().noun}, but not a bias in every linear layer. Megatron has "
+            "them in all, in QKV alone or in none, and would ignore these. Add zeros to the rest."
+        )
+
+
+def warn_of_shifts(routes: Routes, checkpoint: Checkpoint) -> None:
+    """Say which zero-centred norms were rounded when 1 was added or taken away."""
+    if not routes.scope().truth("centred or zero_centred"):
+        return
+    norms = {name: t for name, t in checkpoint.tensors.items() if t.ndim == 1 and "norm" in name}
+    if shifted := [name for name, tensor in norms.items() if is_computed(tensor).any()]:
+        dtype = norms[shifted[0]].dtype
+        log.warning(
+            "Megatron and transformers differ by 1 in the norms %s. In %s, the shift may round a "
+            "value that ends further from 0 than it began.%s",
+            some_names(shifted, most=2),
+            dtype.name,
+            " --dtype float32 avoids that." * (dtype.size < 4),
+        )
