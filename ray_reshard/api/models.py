@@ -9,6 +9,7 @@ from ray_reshard.mapping import block_map
 from ray_reshard.mapping.block_map import Routes
 from ray_reshard.model.building import model_of
 from ray_reshard.model.family import family_names, named_family
+from ray_reshard.model.table import find_type
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -50,7 +51,7 @@ def models() -> Models:
                 degrees=["tp", "pp", *["ep"] * any(variants.of_kind("experts"))],
                 frameworks=["hf", *works],
                 judged=[
-                    "hf",
+                    *(["hf"] if find_type(name) else []),
                     *(framework for framework in works if name in maps[framework].judged),
                 ],
             )

@@ -105,6 +105,11 @@ def cut(request, tmp_path_factory):
     return Cut(tmp_path_factory.mktemp("cut"), model_type, **changes)
 
 
+def test_transformers_is_listed_as_a_judge_of_just_the_families_that_it_runs_here():
+    listed = {name for name, family in FAMILIES.items() if "hf" in family.judged}
+    assert listed == {*TYPES, "gpt2"}
+
+
 def test_the_ranks_results_add_up_to_each_module(cut):
     assert cut.wrong_units(cut.ranks) == []
     for name in filter(VOCABULARY.fullmatch, cut.saved):

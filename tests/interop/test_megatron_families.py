@@ -7,7 +7,9 @@ import pytest
 import torch
 
 import ray_reshard
+from tests.golden import notation
 from tests.golden.stored import load_dcp
+from tests.interop.test_megatron import MODELS
 from tests.support import megatron_families as megatron
 from tests.support.tensors import assert_same_bits, load_whole, save_file
 from tests.support.tiny_models import tiny_model
@@ -109,6 +111,12 @@ def predicting(case, weights):
 def runs(tmp_path_factory):
     scratch = tmp_path_factory.mktemp("families")
     return megatron.judged({c: save(c, scratch / "models" / c) for c in CASES}, scratch)
+
+
+def test_megatron_is_listed_as_a_judge_of_just_the_families_that_it_runs():
+    listed = {info.name for info in ray_reshard.models().families if "megatron" in info.judged}
+    golden = [c for c in notation.cases() if any("megatron" in run for run in notation.runs(c))]
+    assert listed == {re.match(r"\w+", case)[0] for case in (*CASES, *MODELS, *golden)}
 
 
 @pytest.mark.parametrize("case", CASES)
