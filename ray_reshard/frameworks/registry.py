@@ -72,9 +72,12 @@ def added(kind: type[E]) -> list[E]:
 
 def writer_named(name: str) -> Writer:
     key = name.lower()
+    if key not in WRITERS and (newer := vllm.writer_for(key)):
+        return newer
     writers = WRITERS if key in WRITERS else WRITERS | {w.name: w for w in added(Writer)}
     if key not in writers:
-        raise UsageError(f"--to is {name!r}, and not one of {some_names(writers, 30)}.")
+        way = " For a vLLM between these releases, use --to hf." * key.startswith("vllm")
+        raise UsageError(f"--to is {name!r}, and not one of {some_names(writers, 30)}.{way}")
     return writers[key]
 
 

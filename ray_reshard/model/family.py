@@ -115,6 +115,26 @@ class Tied(Strict, frozen=True):
     """Without one, the table has that of the nearest family."""
 
 
+class ServingKey(Strict, frozen=True, rename={"form": "as"}):
+    """A key of the config that vLLM reads, and that transformers neither needs nor saves.
+
+    `each_layer` gives a list of its values for the layers, less those that are false. `as` makes
+    that list a text or a count. With `appended`, the value is one more entry of the config's list.
+    """
+
+    value: Choices | None = None
+    each_layer: Choices | None = None
+    form: Literal["list", "text", "count"] = "list"
+    appended: bool = False
+    when: Formula = True
+    unless: Formula = False
+
+    def __post_init__(self) -> None:
+        check(self.value, self.each_layer, self.when, self.unless)
+        if (self.value is None) == (self.each_layer is None):
+            raise ValueError("give either 'value' or 'each_layer'")
+
+
 class Family(Strict, frozen=True):
     """Which blocks a kind of model has, and where.
 
@@ -134,6 +154,7 @@ class Family(Strict, frozen=True):
     stored_fused: bool | list[str] = False
     tied: Tied | None = None
     keep_fp32: list[str] = []
+    serving: dict[str, ServingKey | None] = {}
     norms: list[Norm] = []
     packed: list[Transform] = []
     transforms: list[Transform] = []

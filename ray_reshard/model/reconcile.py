@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from ray_reshard.core import remap
+from ray_reshard.core import limits, remap
 from ray_reshard.core.box import replaced
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.dtypes import BY_NAME
@@ -16,6 +16,7 @@ from ray_reshard.core.tensor import Tensor
 from ray_reshard.core.tokenizer import largest_token
 from ray_reshard.core.units import counted
 from ray_reshard.model.bind import Weights
+from ray_reshard.model.family import ServingKey, family_of
 from ray_reshard.model.findings import (
     Findings,
     Missing,
@@ -24,6 +25,7 @@ from ray_reshard.model.findings import (
     kept_heads,
     knows_class,
 )
+from ray_reshard.model.formulas import Scope
 from ray_reshard.model.naming import declared_class, recognise, with_file_names
 from ray_reshard.model.spec import spec_of_type
 from ray_reshard.model.table import LABEL_KEYS, TIE, TRANSFORMERS, ModelType
@@ -127,6 +129,60 @@ def _axes_of_tokens(weights: Weights, size: int) -> Iterator[tuple[str, int]]:
         template = weights.template(name) if size in tensor.shape else None
         if template and (axis := template.axis_of_tokens(tensor.shape, size)) is not None:
             yield name, axis
+
+
+def with_serving_keys(weights: Weights) -> Weights:
+    """Add the keys that vLLM needs to load the model, or to compute what transformers does."""
+    checkpoint, given = weights.checkpoint, weights.model and weights.model.family
+    # vLLM chooses its code by the config, so a borrowed family says nothing about it.
+    family = given if given and not given.is_listed else family_of(checkpoint.config)
+    if family is None or not family.serving or not checkpoint.config:
+        return weights
+    config, added = copy.deepcopy(checkpoint.config), []
+    nested = config.get(family.config or "")
+    text = nested if isinstance(nested, dict) else config
+    scope = Scope(copy.deepcopy({**family.defaults, **text, "top": config}), family.sizes)
+    for path, key in family.serving.items():
+        if key and (value := _serving_value(key, scope)) is not None:
+            level = config if path.startswith("top.") else text
+            if _add_key(level, path.removeprefix("top."), value, appended=key.appended):
+                added.append(path.removeprefix("top."))
+    if not added:
+        return weights
+    log.info("Added to the config what vLLM needs: %s.", ", ".join(added))
+    # No tensor depends on these keys, so the model need not be bound anew.
+    return replace(weights, checkpoint=with_config(checkpoint, config))
+
+
+def _serving_value(key: ServingKey, scope: Scope) -> Any:
+    """Return None if the model needs no such key, or its config does not tell the value."""
+    if not scope.truth(key.when) or scope.truth(key.unless):
+        return None
+    if key.each_layer is None:
+        return scope.value(key.value)
+    count = min(scope.size("layers") or 0, limits.MAX_LAYERS)
+    values = [scope.inner({"layer": layer}).value(key.each_layer) for layer in range(count)]
+    if not values or None in values:
+        return None
+    values = [value for value in values if value is not False]
+    return {"list": values, "text": "".join(map(str, values)), "count": len(values)}[key.form]
+
+
+def _add_key(level: Any, path: str, value: Any, *, appended: bool) -> bool:
+    """Return whether the config lacked it."""
+    outer, _, inner = path.partition(".")
+    if not isinstance(level, dict):
+        return False
+    held = level.get(outer)
+    if inner:
+        level[outer] = {} if held is None else held
+        return _add_key(level[outer], inner, value, appended=appended)
+    if appended and isinstance(held, list) and value not in held:
+        held.append(value)
+        return True
+    if held is None:
+        level[outer] = [value] if appended else value
+    return held is None
 
 
 def with_transformed_counts(before: Checkpoint, after: Checkpoint, *, rows: bool) -> Checkpoint:

@@ -16,7 +16,7 @@ from ray_reshard.model.check import (
 from ray_reshard.model.findings import findings_of
 from ray_reshard.model.naming import is_own, recognise, with_live_names
 from ray_reshard.model.placing import Places
-from ray_reshard.model.reconcile import with_true_config, with_true_dtype
+from ray_reshard.model.reconcile import with_serving_keys, with_true_config, with_true_dtype
 
 
 def checked(weights: Weights, request: Request) -> Weights:
@@ -29,6 +29,8 @@ def checked(weights: Weights, request: Request) -> Weights:
     if not request.writer.trains:
         weights = weights.holding(with_true_dtype(weights.checkpoint))
     require_model(weights, request, warn=True)
+    if request.writer.takes_model and not request.writer.trains:
+        weights = with_serving_keys(weights)
     if request.options.names:
         return _as_live_model(weights)
     if weights.model and request.writer.maps_blocks:

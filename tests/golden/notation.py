@@ -8,8 +8,8 @@ that hold it, unless all hold the same. A value is a shape, and the parts of tra
 that fill it: `+` puts them below each other and `|` side by side. A name is the end of the name of
 a tensor that has the key's numbers (its layer, then its expert). An index lists numbers and
 ranges. `.T` swaps the last two axes, and `zeros[n]` is padding. `- 1` follows a norm that is
-stored less 1. A section that is `like` another
-lists only what differs, and null for what it lacks.
+stored less 1, and `-exp` precedes what is stored as its negative exponential. A section that is
+`like` another lists only what differs, and null for what it lacks.
 """
 
 import json
@@ -22,6 +22,7 @@ import numpy as np
 import yaml
 
 from tests.support.tensors import save_file
+from tests.support.vllm import decay
 
 FILES = Path(__file__).with_name("files")
 TERM = re.compile(r"(?P<name>[\w.]+?)(\[(?P<index>.*)\])?(?P<swapped>\.T)?")
@@ -137,6 +138,8 @@ def evaluated(text, key, source):
         return np.full(shape, float(content), np.float32)
     if content.endswith(" - 1"):
         return evaluated(text.removesuffix(" - 1"), key, source) - 1
+    if content.startswith("-exp "):
+        return decay(evaluated(text.replace("-exp ", ""), key, source))
     join = next((join for join in JOINS if join in content), None)
     if join is None:
         return _term(content, key, source).reshape(shape)

@@ -96,6 +96,10 @@ def test_what_the_framework_saves_becomes_what_transformers_saves(case, run, tmp
     (saved / "config.json").write_text(json.dumps(notation.golden(case)["config"]))
     is_ambiguous = framework == "vllm" and case in vllm.ALIKE_IN_KEYS
     release = run.split()[0] if is_ambiguous else None
+    if any(key.endswith(".A") for key in notation.runs(case)[run]["tensors"]):
+        with pytest.raises(ray_reshard.ReshardError, match=r"-exp\(A_log\)"):
+            convert(saved, tmp_path / "hf", to="hf")
+        saved = written(case, run, tmp_path)  # Ours have the original beside them.
     result = convert(saved, tmp_path / "hf", to="hf", source_release=release)
     assert_same_bits(load_whole(result), notation.weights(case))
 

@@ -7,16 +7,19 @@ import subprocess
 from collections import defaultdict
 from pathlib import Path
 
+import numpy as np
+
 from tests.support.tensors import load_file
 
 ROOT = Path(__file__).parents[2]
 ENVIRONMENT = ROOT / ".venv-vllm"
-RELEASES = ("0.20", "0.32", "0.35")
+RELEASES = ("0.20", "0.32", "0.35", "0.36")
 # Releases give these the same keys and shapes, and other rows.
 ALIKE_IN_KEYS = ("phi3", "glm")
 _SETTINGS = {
     "VLLM_TARGET_DEVICE": "cpu",
     "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_KIMI_K3_GEMM_AR": "0",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "HF_HUB_OFFLINE": "1",
@@ -54,6 +57,30 @@ def ranks_in(folder):
     for file in Path(folder).glob("model-*-part-*.safetensors"):
         ranks[*map(int, re.findall(r"\d+", file.name)[:-1])].update(load_file(file))
     return [ranks[place] for place in sorted(ranks)]
+
+
+def decay(logarithms):
+    return -np.exp(logarithms.astype(np.float64)).astype(np.float32)
+
+
+def comparable(held, weights):
+    """Return a rank's tensors without what depends on vLLM's kernels and on torch's rounding.
+
+    Those pad attention sinks and choose the width of integers. torch's exponential, of which
+    Mamba's A is made, may be off in its last bit.
+    """
+    held = dict(held)
+    for key, array in held.items():
+        if key.endswith(".attn_sink"):
+            held[key] = array[array != -np.inf]
+        elif key.endswith(".tid2eid"):
+            held[key] = array.astype(np.int64)
+        elif key.endswith(".A"):
+            ending = key.removeprefix("model") + "_log"
+            (exact,) = (decay(weights[name]) for name in weights if name.endswith(ending))
+            held[key] = exact[abs(array[:, None] - exact).argmin(1)]
+            np.testing.assert_array_max_ulp(array, held[key], 1)
+    return held
 
 
 def file_name(rank, stage=None, part=0):

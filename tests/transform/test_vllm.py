@@ -154,7 +154,7 @@ def test_phi_3_is_read_only_if_its_release_is_known(bench, tmp_path, to):
         bench.convert(as_if_from_vllm(folder))
     release = {"vllm": "0.20.2", "vllm-0.32": "v0.32.0", "vllm-0.35": "vLLM 0.35"}[to]
     assert_same_bits(bench.whole(folder, to="hf", source_release=release), tensors)
-    with pytest.raises(ReshardError, match=r"takes 0\.20, 0\.32, 0\.35"):
+    with pytest.raises(ReshardError, match=r"takes 0\.20, 0\.32, 0\.35, 0\.36 or a later"):
         bench.convert(folder, source_release="0.34")
 
 
@@ -274,3 +274,70 @@ def test_gemma_3_comes_back_without_the_head_that_vllm_does_not_build(bench, cap
     assert_same_bits(load_file(back / "model.safetensors"), tensors)
     assert json.loads((back / "config.json").read_text()) == headless
     assert "vision_use_head is now false" in caplog.text
+
+
+def test_a_newer_release_gets_the_files_of_the_newest_with_a_note(bench, tmp_path, caplog):
+    source = notation.save_model(tmp_path / "phi3", "phi3")
+    tested, newer = (bench.convert(source, to=to, tp=2) for to in ("vllm-0.36", "vLLM-1.2.3"))
+    assert "vLLM 1.2 is untested" in caplog.text
+    assert recorded_release(newer) == "vllm-1.2"
+    for ours, expected in zip(vllm.ranks_in(newer), vllm.ranks_in(tested), strict=True):
+        assert_same_bits(ours, expected)
+    assert_same_bits(bench.whole(newer, to="hf"), notation.weights("phi3"))
+    back = bench.whole(as_if_from_vllm(newer), to="hf", source_release="0.37")
+    assert_same_bits(back, notation.weights("phi3"))
+    assert "vLLM 0.37 is untested" in caplog.text
+    with pytest.raises(ReshardError, match="between these releases, use --to hf"):
+        bench.convert(source, to="vllm-0.33")
+
+
+def test_the_default_release_names_those_that_would_misread_it(bench, tmp_path, caplog):
+    bench.convert(notation.save_model(tmp_path / "llama", "llama"), to="vllm", tp=2)
+    assert "wrongly" not in caplog.text
+    bench.convert(notation.save_model(tmp_path / "phi3", "phi3"), to="vllm", tp=2)
+    assert "vLLM 0.35 and vLLM 0.36 would load them and compute wrongly" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("case", "options", "working"),
+    [
+        ("gemma4", {"to": "vllm-0.20"}, "vllm-0.32"),
+        ("deepseek_v4-wide", {"to": "vllm-0.32"}, "vllm-0.35"),
+        ("granitemoehybrid", {"to": "vllm-0.32", "pp": 2}, "vllm-0.35"),
+    ],
+)
+def test_a_refusal_for_one_release_names_those_that_work(bench, tmp_path, case, options, working):
+    source = notation.save_model(tmp_path / case, case)
+    with pytest.raises(ReshardError, match=f"It works with --to {working} or"):
+        bench.convert(source, **options)
+    assert recorded_release(bench.convert(source, **options | {"to": working})) == working
+
+
+def test_a_stage_of_nemotron_needs_experts(bench, tmp_path):
+    with pytest.raises(ReshardError, match="no layer of experts"):
+        bench.convert(notation.save_model(tmp_path / "n", "nemotron_h"), to="vllm", pp=2)
+
+
+def test_mambas_decay_is_made_of_the_weight_as_it_is_cast(bench, tmp_path):
+    source = notation.save_model(tmp_path / "granite", "granitemoehybrid")
+    direct = bench.whole(source, to="hf", dtype="bf16")
+    folder = bench.convert(source, to="vllm", dtype="bf16")
+    held = vllm.ranks_in(folder)[0]["model.layers.0.mamba.A"]
+    assert_same_bits({"A": held}, {"A": vllm.decay(direct["model.layers.0.mamba.A_log"])})
+    assert_same_bits(bench.whole(bench.convert(folder, to="vllm", tp=2), to="hf"), direct)
+    assert ray_reshard.verify(folder).intact
+
+
+def test_originals_of_another_model_are_refused(bench, tmp_path):
+    source = notation.save_model(tmp_path / "nemotron", "nemotron_h")
+    originals = as_if_from_vllm(bench.convert(source, to="vllm", tp=2)) / "model-originals.data"
+    save_file(originals, {name: array + 1 for name, array in load_file(originals).items()})
+    with pytest.raises(ReshardError, match="not from one conversion"):
+        bench.convert(originals.parent, to="hf")
+
+
+def test_a_decay_that_overflows_is_refused(bench):
+    tensors, config = notation.weights("nemotron_h"), notation.golden("nemotron_h")["config"]
+    large = {"backbone.layers.0.mixer.A_log": np.full(4, 100, np.float32)}
+    with pytest.raises(ReshardError, match=r"A_log.*not finite"):
+        bench.convert(bench.source(tensors | large, config), to="vllm")

@@ -1,23 +1,56 @@
-"""The files of the ranks. Ours say in their headers which release they are for."""
+"""Reading and writing the files of the ranks. Ours record which release they are for.
 
-from dataclasses import dataclass
+For Mamba's `A_log`, vLLM holds `A`, which is -exp(A_log). No logarithm gives the same bits back, so
+we keep `A_log` in one more file.
+"""
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from ray_reshard.containers.merge import adopt
 from ray_reshard.containers.options import WriteOptions
 from ray_reshard.containers.safetensors import file_image, read_header
-from ray_reshard.core import limits
+from ray_reshard.core import limits, remap
+from ray_reshard.core.arrays import Shape, Tile
 from ray_reshard.core.checkpoint import Checkpoint
+from ray_reshard.core.computed import Identity, Input, Kernel, UnfitValuesError, as_matrix, compute
+from ray_reshard.core.dtypes import BY_NAME
 from ray_reshard.core.errors import DamagedCheckpointError, some_names
 from ray_reshard.core.mesh import Mesh
 from ray_reshard.core.shard import FileImage
+from ray_reshard.core.sources import MemorySource
 from ray_reshard.core.tensor import Tensor
-from ray_reshard.frameworks.vllm import RANK_FILES
-from ray_reshard.frameworks.vllm.cuts import mesh_of
+from ray_reshard.frameworks.vllm import ORIGINALS, RANK_FILES
+from ray_reshard.frameworks.vllm.keys import mesh_of
 from ray_reshard.sharding.arrangement import Arrangement
 from ray_reshard.storage.folder import Folder
 from ray_reshard.storage.store import StoredFile
 
 _RELEASE = "release"
+DECAY, DECAY_LOG = ".A", ".A_log"
+
+
+@dataclass(frozen=True, slots=True)
+class _NegativeExponential(Kernel):
+    @property
+    def identity(self) -> Identity:
+        return "negative exponential", 1
+
+    def __call__(self, origin: Shape, inputs: Sequence[Tile], out: Sequence[Tile]) -> None:
+        # In float64 and rounded once, the result is the same on every processor.
+        with np.errstate(over="ignore"):
+            out[0].array[...] = -np.exp(inputs[0].array.astype(np.float64))
+        if not np.isfinite(out[0].array).all():
+            raise UnfitValuesError("has a value whose exponential, which vLLM holds, is not finite")
+
+
+def decay_of(checkpoint: Checkpoint, name: str, logarithm: Tensor) -> Tensor:
+    row = as_matrix(logarithm)
+    (made,) = compute(checkpoint, name, _NegativeExponential(), row.shape, [Input(row)])
+    return remap.reshape(made, logarithm.shape)
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,10 +75,24 @@ def write(arrangement: Arrangement, options: WriteOptions) -> list[FileImage]:
     """vLLM cannot start without the first rank's file, so that one is the marker."""
     release = arrangement.checkpoint.naming
     metadata = {"format": "pt", _RELEASE: release} if release else None
-    return [
+    images = [
         file_image(file_name(arrangement.mesh, rank), shards, metadata, marker=rank == 0)
         for rank, shards in enumerate(arrangement.shards_by_rank())
     ]
+    tensors = arrangement.checkpoint.tensors
+    names = [key.removesuffix(DECAY) + DECAY_LOG for key in tensors if key.endswith(DECAY)]
+    if names:
+        originals = replace(arrangement.checkpoint, tensors={name: tensors[name] for name in names})
+        images.append(file_image(ORIGINALS, Arrangement.on_one_rank(originals).shards_of(0)))
+    return images
+
+
+def read_originals(folder: Folder, checkpoint: Checkpoint) -> dict[str, Tensor]:
+    if ORIGINALS not in folder.names:
+        return {}
+    file = folder.file(ORIGINALS, "vLLM's sharded_state")
+    part = Checkpoint("safetensors", file.url, [file], read_header(file, source=0).tensors)
+    return adopt(checkpoint, part)
 
 
 def read_ranks(folder: Folder, checkpoint: Checkpoint) -> Ranks:
@@ -93,3 +140,8 @@ def _files_by_rank(folder: Folder) -> tuple[Mesh, list[list[StoredFile]]]:
         ]
         for rank in range(mesh.size)
     ]
+
+
+def scale_of_one(checkpoint: Checkpoint, called: str) -> Tensor:
+    source = checkpoint.add_source(MemorySource(called, struct.pack("<f", 1)))
+    return Tensor.stored(source, 0, (), BY_NAME["float32"])

@@ -16,3 +16,7 @@ stacks:
       shared: {at: mlp.shared_experts}
       shared_gate: null
       prediction: {is: prediction, at: "", when: layer >= layers}
+serving:
+  # Without the first, vLLM has no place for the router's bias. Without the second it uses softmax.
+  topk_method: {value: "'noaux_tc'", when: correction}
+  scoring_func: {value: scoring, when: correction}

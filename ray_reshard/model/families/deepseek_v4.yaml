@@ -51,3 +51,6 @@ stacks:
     blocks:
       rest: {is: whole, at: ""}
 branches: {w13: [w1, w3]}
+serving:
+  topk_method: {when: true}
+  scoring_func: null

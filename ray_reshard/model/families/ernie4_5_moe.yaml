@@ -24,3 +24,4 @@ stacks:
       mtp_hidden_norm.{n}.weight: {shape: [hidden]}
       mtp_linear_proj.{n}.weight: {shape: [hidden, 2 * hidden]}
   mtp_layer: {at: "{prefix}mtp_block.{layer}", like: layer, stage: last, optional: true, sizes: {sparse: false}}
+serving: {attention_bias: null, mlp_bias: null}

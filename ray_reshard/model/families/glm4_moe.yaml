@@ -4,3 +4,4 @@ stacks:
   layer:
     blocks:
       self_attn: {is: attention}
+serving: {topk_method: null, scoring_func: null}  # vLLM's code for it has them built in.

@@ -21,3 +21,7 @@ stacks:
     blocks:
       mlp: {is: gated_mlp, names: *own}
   vision_merger: null
+serving:
+  mhc: {value: true}
+  mla_use_nope: {value: true}
+  first_k_dense_replace: null

@@ -22,3 +22,9 @@ stacks:
       attn: {is: fused_attention, at: "", names: {qkv: wqkv, o_proj: wo}}
       norm1: {is: mlp_norm}
       mlp: {is: mlp, names: {up_proj: fc0, down_proj: fc1}}
+serving:
+  # transformers spells the class otherwise, and under that name vLLM would not use its own code.
+  top.architectures: {value: "'KimiK25ForConditionalGeneration'", appended: true}
+  top.vision_config.init_pos_emb_height: {value: top.vision_config.pos_emb_height}
+  top.vision_config.init_pos_emb_width: {value: top.vision_config.pos_emb_width}
+  top.vision_config.init_pos_emb_time: {value: top.vision_config.pos_emb_time}

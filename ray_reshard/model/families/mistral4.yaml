@@ -4,3 +4,5 @@ stacks:
   layer:
     blocks:
       experts: {is: stacked_experts}
+serving:
+  architectures: {value: "['Mistral4ForCausalLM']"}  # Inside Mistral 3, vLLM finds no class without it.

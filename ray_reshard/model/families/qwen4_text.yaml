@@ -14,3 +14,5 @@ stacks:
       mixer: {is: gated_residual, at: "{prefix}hyper_connection_mixer", sizes: {injects: false}}
   mtp:
     blocks: {input: {is: whole}}
+serving:
+  output_gate_type: {value: hidden_act}

@@ -105,18 +105,9 @@ state_dict:
 
 torchtitan:
   tensors:
-    layers.{0,1}.attention.inner_attention.wkv_b.weight: 56x10 = kv_b_proj.weight
-    layers.{0,1}.attention.kv_norm.weight: 10 = kv_a_layernorm.weight
-    layers.{0,1}.attention.q_norm.weight: 14 = q_a_layernorm.weight
-    layers.{0,1}.attention.wkv_a.weight: 14x16 = kv_a_proj_with_mqa.weight
-    layers.{0,1}.attention.wo.weight: 16x32 = o_proj.weight
-    layers.{0,1}.attention.wq_a.weight: 14x16 = q_a_proj.weight
-    layers.{0,1}.attention.wq_b.weight: 40x14 = q_b_proj.weight
-    layers.{0,1}.attention_norm.weight: 16 = input_layernorm.weight
     layers.0.feed_forward.w13.weight[0]: 48x16 = gate_proj.weight
     layers.0.feed_forward.w13.weight[1]: 48x16 = up_proj.weight
     layers.0.feed_forward.w2.weight: 16x48 = down_proj.weight
-    layers.{0,1}.ffn_norm.weight: 16 = post_attention_layernorm.weight
     layers.1.feed_forward.expert_bias_E: 4 = gate.e_score_correction_bias
     layers.1.feed_forward.routed_experts.w13.weight[{0,1,2,3}][0]: 12x16 = gate_proj.weight
     layers.1.feed_forward.routed_experts.w13.weight[{0,1,2,3}][1]: 12x16 = up_proj.weight
@@ -125,6 +116,15 @@ torchtitan:
     layers.1.feed_forward.shared_experts.w13.weight[0]: 24x16 = shared_experts.gate_proj.weight
     layers.1.feed_forward.shared_experts.w13.weight[1]: 24x16 = shared_experts.up_proj.weight
     layers.1.feed_forward.shared_experts.w2.weight: 16x24 = shared_experts.down_proj.weight
+    layers.{0,1}.attention.inner_attention.wkv_b.weight: 56x10 = kv_b_proj.weight
+    layers.{0,1}.attention.kv_norm.weight: 10 = kv_a_layernorm.weight
+    layers.{0,1}.attention.q_norm.weight: 14 = q_a_layernorm.weight
+    layers.{0,1}.attention.wkv_a.weight: 14x16 = kv_a_proj_with_mqa.weight
+    layers.{0,1}.attention.wo.weight: 16x32 = o_proj.weight
+    layers.{0,1}.attention.wq_a.weight: 14x16 = q_a_proj.weight
+    layers.{0,1}.attention.wq_b.weight: 40x14 = q_b_proj.weight
+    layers.{0,1}.attention_norm.weight: 16 = input_layernorm.weight
+    layers.{0,1}.ffn_norm.weight: 16 = post_attention_layernorm.weight
     lm_head.weight: 100x16 = lm_head.weight
     norm.weight: 16 = norm.weight
     tok_embeddings.weight: 100x16 = embed_tokens.weight
@@ -137,27 +137,13 @@ vllm-0.20 at tp=2:
     model.embed_tokens.weight:
       0: 64x16 = embed_tokens.weight[0:64]
       1: 64x16 = embed_tokens.weight[64:100] + zeros[28]
+    model.layers.{0,1}.input_layernorm.weight: 16 = input_layernorm.weight
     model.layers.0.mlp.down_proj.weight:
       0: 16x24 = down_proj.weight[:, 0:24]
       1: 16x24 = down_proj.weight[:, 24:48]
     model.layers.0.mlp.gate_up_proj.weight:
       0: 48x16 = gate_proj.weight[0:24] + up_proj.weight[0:24]
       1: 48x16 = gate_proj.weight[24:48] + up_proj.weight[24:48]
-    model.layers.1.mlp.experts.e_score_correction_bias: 4 = gate.e_score_correction_bias
-    model.layers.1.mlp.experts.w13_weight[{0,1,2,3}]:
-      0: 12x16 = gate_proj.weight[0:6] + up_proj.weight[0:6]
-      1: 12x16 = gate_proj.weight[6:12] + up_proj.weight[6:12]
-    model.layers.1.mlp.experts.w2_weight[{0,1,2,3}]:
-      0: 16x6 = down_proj.weight[:, 0:6]
-      1: 16x6 = down_proj.weight[:, 6:12]
-    model.layers.1.mlp.gate.weight: 4x16 = gate.weight
-    model.layers.1.mlp.shared_experts.down_proj.weight:
-      0: 16x12 = shared_experts.down_proj.weight[:, 0:12]
-      1: 16x12 = shared_experts.down_proj.weight[:, 12:24]
-    model.layers.1.mlp.shared_experts.gate_up_proj.weight:
-      0: 24x16 = shared_experts.gate_proj.weight[0:12] + shared_experts.up_proj.weight[0:12]
-      1: 24x16 = shared_experts.gate_proj.weight[12:24] + shared_experts.up_proj.weight[12:24]
-    model.layers.{0,1}.input_layernorm.weight: 16 = input_layernorm.weight
     model.layers.{0,1}.post_attention_layernorm.weight: 16 = post_attention_layernorm.weight
     model.layers.{0,1}.self_attn.fused_qkv_a_proj.weight: 28x16 = q_a_proj.weight + kv_a_proj_with_mqa.weight
     model.layers.{0,1}.self_attn.kv_a_layernorm.weight: 10 = kv_a_layernorm.weight
@@ -175,9 +161,23 @@ vllm-0.20 at tp=2:
     model.layers.{0,1}.self_attn.mla_attn.q_b_proj.weight:
       0: 20x14 = q_b_proj.weight[0:20]
       1: 20x14 = q_b_proj.weight[20:40]
+    model.layers.1.mlp.experts.e_score_correction_bias: 4 = gate.e_score_correction_bias
+    model.layers.1.mlp.experts.w13_weight[{0,1,2,3}]:
+      0: 12x16 = gate_proj.weight[0:6] + up_proj.weight[0:6]
+      1: 12x16 = gate_proj.weight[6:12] + up_proj.weight[6:12]
+    model.layers.1.mlp.experts.w2_weight[{0,1,2,3}]:
+      0: 16x6 = down_proj.weight[:, 0:6]
+      1: 16x6 = down_proj.weight[:, 6:12]
+    model.layers.1.mlp.gate.weight: 4x16 = gate.weight
+    model.layers.1.mlp.shared_experts.down_proj.weight:
+      0: 16x12 = shared_experts.down_proj.weight[:, 0:12]
+      1: 16x12 = shared_experts.down_proj.weight[:, 12:24]
+    model.layers.1.mlp.shared_experts.gate_up_proj.weight:
+      0: 24x16 = shared_experts.gate_proj.weight[0:12] + shared_experts.up_proj.weight[0:12]
+      1: 24x16 = shared_experts.gate_proj.weight[12:24] + shared_experts.up_proj.weight[12:24]
     model.norm.weight: 16 = norm.weight
 
-vllm-0.32, vllm-0.35 at tp=2:
+vllm-0.32, vllm-0.35, vllm-0.36 at tp=2:
   like: vllm-0.20 tp=2
   tensors:
     model.layers.1.mlp.experts._shared_experts._layer.down_proj.weight:
@@ -201,7 +201,7 @@ vllm-0.32, vllm-0.35 at tp=2:
     model.layers.1.mlp.shared_experts.down_proj.weight: null
     model.layers.1.mlp.shared_experts.gate_up_proj.weight: null
 
-vllm-0.32, vllm-0.35 at tp=2 pp=2:
+vllm-0.32, vllm-0.35, vllm-0.36 at tp=2 pp=2:
   like: vllm-0.32 tp=2
   tensors: {}
   stages:

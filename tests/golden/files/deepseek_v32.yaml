@@ -44,10 +44,17 @@ transformers:
 megatron at tp=1 ep=2:
   tensors:
     decoder.final_layernorm.weight: 16 = norm.weight
-    decoder.layers.{0,1}.input_layernorm.weight: 16 = input_layernorm.weight
     decoder.layers.0.mlp.linear_fc1.layer_norm_weight: 16 = post_attention_layernorm.weight
     decoder.layers.0.mlp.linear_fc1.weight: 96x16 = gate_proj.weight + up_proj.weight
     decoder.layers.0.mlp.linear_fc2.weight: 16x48 = down_proj.weight
+    decoder.layers.1.mlp.experts.experts.linear_fc1.weight[{0,1,2,3}]: 24x16 = gate_proj.weight + up_proj.weight
+    decoder.layers.1.mlp.experts.experts.linear_fc2.weight[{0,1,2,3}]: 16x12 = down_proj.weight
+    decoder.layers.1.mlp.router.expert_bias: 4 = gate.e_score_correction_bias
+    decoder.layers.1.mlp.router.weight: 4x16 = gate.weight
+    decoder.layers.1.mlp.shared_experts.linear_fc1.weight: 48x16 = shared_experts.gate_proj.weight + shared_experts.up_proj.weight
+    decoder.layers.1.mlp.shared_experts.linear_fc2.weight: 16x24 = shared_experts.down_proj.weight
+    decoder.layers.1.pre_mlp_layernorm.weight: 16 = post_attention_layernorm.weight
+    decoder.layers.{0,1}.input_layernorm.weight: 16 = input_layernorm.weight
     decoder.layers.{0,1}.self_attention.core_attention.indexer.k_norm.bias: 8 = k_norm.bias
     decoder.layers.{0,1}.self_attention.core_attention.indexer.k_norm.weight: 8 = k_norm.weight
     decoder.layers.{0,1}.self_attention.core_attention.indexer.linear_weights_proj.weight: 4x16 = weights_proj.weight
@@ -60,13 +67,6 @@ megatron at tp=1 ep=2:
     decoder.layers.{0,1}.self_attention.linear_q_down_proj.weight: 14x16 = q_a_proj.weight
     decoder.layers.{0,1}.self_attention.linear_q_up_proj.weight: 40x14 = q_b_proj.weight
     decoder.layers.{0,1}.self_attention.q_layernorm.weight: 14 = q_a_layernorm.weight
-    decoder.layers.1.mlp.experts.experts.linear_fc1.weight[{0,1,2,3}]: 24x16 = gate_proj.weight + up_proj.weight
-    decoder.layers.1.mlp.experts.experts.linear_fc2.weight[{0,1,2,3}]: 16x12 = down_proj.weight
-    decoder.layers.1.mlp.router.expert_bias: 4 = gate.e_score_correction_bias
-    decoder.layers.1.mlp.router.weight: 4x16 = gate.weight
-    decoder.layers.1.mlp.shared_experts.linear_fc1.weight: 48x16 = shared_experts.gate_proj.weight + shared_experts.up_proj.weight
-    decoder.layers.1.mlp.shared_experts.linear_fc2.weight: 16x24 = shared_experts.down_proj.weight
-    decoder.layers.1.pre_mlp_layernorm.weight: 16 = post_attention_layernorm.weight
     embedding.word_embeddings.weight: 128x16 = embed_tokens.weight + zeros[28]
     output_layer.weight: 128x16 = lm_head.weight + zeros[28]
   chunks:
@@ -135,27 +135,13 @@ vllm-0.20 at tp=2:
     model.embed_tokens.weight:
       0: 64x16 = embed_tokens.weight[0:64]
       1: 64x16 = embed_tokens.weight[64:100] + zeros[28]
+    model.layers.{0,1}.input_layernorm.weight: 16 = input_layernorm.weight
     model.layers.0.mlp.down_proj.weight:
       0: 16x24 = down_proj.weight[:, 0:24]
       1: 16x24 = down_proj.weight[:, 24:48]
     model.layers.0.mlp.gate_up_proj.weight:
       0: 48x16 = gate_proj.weight[0:24] + up_proj.weight[0:24]
       1: 48x16 = gate_proj.weight[24:48] + up_proj.weight[24:48]
-    model.layers.1.mlp.experts.e_score_correction_bias: 4 = gate.e_score_correction_bias
-    model.layers.1.mlp.experts.w13_weight[{0,1,2,3}]:
-      0: 12x16 = gate_proj.weight[0:6] + up_proj.weight[0:6]
-      1: 12x16 = gate_proj.weight[6:12] + up_proj.weight[6:12]
-    model.layers.1.mlp.experts.w2_weight[{0,1,2,3}]:
-      0: 16x6 = down_proj.weight[:, 0:6]
-      1: 16x6 = down_proj.weight[:, 6:12]
-    model.layers.1.mlp.gate.weight: 4x16 = gate.weight
-    model.layers.1.mlp.shared_experts.down_proj.weight:
-      0: 16x12 = shared_experts.down_proj.weight[:, 0:12]
-      1: 16x12 = shared_experts.down_proj.weight[:, 12:24]
-    model.layers.1.mlp.shared_experts.gate_up_proj.weight:
-      0: 24x16 = shared_experts.gate_proj.weight[0:12] + shared_experts.up_proj.weight[0:12]
-      1: 24x16 = shared_experts.gate_proj.weight[12:24] + shared_experts.up_proj.weight[12:24]
-    model.layers.{0,1}.input_layernorm.weight: 16 = input_layernorm.weight
     model.layers.{0,1}.post_attention_layernorm.weight: 16 = post_attention_layernorm.weight
     model.layers.{0,1}.self_attn.fused_qkv_a_proj.weight: 28x16 = q_a_proj.weight + kv_a_proj_with_mqa.weight
     model.layers.{0,1}.self_attn.indexer.k_norm.bias: 8 = k_norm.bias
@@ -177,6 +163,20 @@ vllm-0.20 at tp=2:
     model.layers.{0,1}.self_attn.mla_attn.q_b_proj.weight:
       0: 20x14 = q_b_proj.weight[0:20]
       1: 20x14 = q_b_proj.weight[20:40]
+    model.layers.1.mlp.experts.e_score_correction_bias: 4 = gate.e_score_correction_bias
+    model.layers.1.mlp.experts.w13_weight[{0,1,2,3}]:
+      0: 12x16 = gate_proj.weight[0:6] + up_proj.weight[0:6]
+      1: 12x16 = gate_proj.weight[6:12] + up_proj.weight[6:12]
+    model.layers.1.mlp.experts.w2_weight[{0,1,2,3}]:
+      0: 16x6 = down_proj.weight[:, 0:6]
+      1: 16x6 = down_proj.weight[:, 6:12]
+    model.layers.1.mlp.gate.weight: 4x16 = gate.weight
+    model.layers.1.mlp.shared_experts.down_proj.weight:
+      0: 16x12 = shared_experts.down_proj.weight[:, 0:12]
+      1: 16x12 = shared_experts.down_proj.weight[:, 12:24]
+    model.layers.1.mlp.shared_experts.gate_up_proj.weight:
+      0: 24x16 = shared_experts.gate_proj.weight[0:12] + shared_experts.up_proj.weight[0:12]
+      1: 24x16 = shared_experts.gate_proj.weight[12:24] + shared_experts.up_proj.weight[12:24]
     model.norm.weight: 16 = norm.weight
 
 vllm-0.32 at tp=2:
@@ -231,14 +231,14 @@ vllm-0.32 at tp=2 pp=2:
     model.layers.1.: 1
     model.norm.weight: 1
 
-vllm-0.35 at tp=2:
+vllm-0.35, vllm-0.36 at tp=2:
   like: vllm-0.32 tp=2
   tensors:
     model.layers.{0,1}.self_attn.indexer.weights_proj.weight: 4x16 = weights_proj.weight
     model.layers.{0,1}.self_attn.indexer.wk.weight: 8x16 = wk.weight
     model.layers.{0,1}.self_attn.indexer.wk_weights_proj.weight: null
 
-vllm-0.35 at tp=2 pp=2:
+vllm-0.35, vllm-0.36 at tp=2 pp=2:
   like: vllm-0.35 tp=2
   tensors: {}
   stages:

@@ -93,7 +93,7 @@ vllm-0.20 at tp=2:
       1: 24x16 = shared_experts.gate_proj.weight[12:24] + shared_experts.up_proj.weight[12:24]
     model.norm.weight: 16 = norm.weight
 
-vllm-0.32, vllm-0.35 at tp=2:
+vllm-0.32, vllm-0.35, vllm-0.36 at tp=2:
   like: vllm-0.20 tp=2
   tensors:
     model.layers.1.mlp.experts._shared_experts._layer.down_proj.weight:
@@ -115,7 +115,7 @@ vllm-0.32, vllm-0.35 at tp=2:
     model.layers.1.mlp.shared_experts.down_proj.weight: null
     model.layers.1.mlp.shared_experts.gate_up_proj.weight: null
 
-vllm-0.32, vllm-0.35 at tp=2 pp=2:
+vllm-0.32, vllm-0.35, vllm-0.36 at tp=2 pp=2:
   like: vllm-0.32 tp=2
   tensors: {}
   stages:

@@ -59,7 +59,7 @@ vllm-0.20 at tp=2:
       1: 24x16 = q_proj.weight[12:24] + k_proj.weight[6:12] + v_proj.weight[6:12]
     model.norm.weight: 16 = norm.weight
 
-vllm-0.32, vllm-0.35 at tp=2:
+vllm-0.32, vllm-0.35, vllm-0.36 at tp=2:
   like: vllm-0.20 tp=2
   tensors:
     lm_head.weight:
@@ -76,7 +76,7 @@ vllm-0.32 at tp=2 pp=2:
     model.layers.1.: 1
     model.norm.weight: 0 1
 
-vllm-0.35 at tp=2 pp=2:
+vllm-0.35, vllm-0.36 at tp=2 pp=2:
   like: vllm-0.20 tp=2
   tensors:
     lm_head.weight:

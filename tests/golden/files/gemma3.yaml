@@ -53,17 +53,11 @@ transformers:
   vision_tower.vision_model.post_layernorm.bias: 48
   vision_tower.vision_model.post_layernorm.weight: 48
 
-vllm-0.20, vllm-0.32, vllm-0.35 at tp=2:
+vllm-0.20, vllm-0.32, vllm-0.35, vllm-0.36 at tp=2:
   tensors:
     language_model.lm_head.weight:
       0: 64x16 = embed_tokens.weight[0:64]
       1: 64x16 = embed_tokens.weight[64:100] + zeros[28]
-    language_model.model.layers.0.self_attn.qkv_proj.weight:
-      0: 24x16 = model.layers.0.self_attn.q_proj.weight[0:12] + model.layers.0.self_attn.k_proj.weight[0:6] + model.layers.0.self_attn.v_proj.weight[0:6]
-      1: 24x16 = model.layers.0.self_attn.q_proj.weight[12:24] + model.layers.0.self_attn.k_proj.weight[6:12] + model.layers.0.self_attn.v_proj.weight[6:12]
-    language_model.model.layers.1.self_attn.qkv_proj.weight:
-      0: 24x16 = model.layers.1.self_attn.q_proj.weight[0:12] + model.layers.1.self_attn.k_proj.weight[0:6] + model.layers.1.self_attn.v_proj.weight[0:6]
-      1: 24x16 = model.layers.1.self_attn.q_proj.weight[12:24] + model.layers.1.self_attn.k_proj.weight[6:12] + model.layers.1.self_attn.v_proj.weight[6:12]
     language_model.model.layers.{0,1}.input_layernorm.weight: 16 = input_layernorm.weight
     language_model.model.layers.{0,1}.mlp.down_proj.weight:
       0: 16x24 = down_proj.weight[:, 0:24]
@@ -83,18 +77,18 @@ vllm-0.20, vllm-0.32, vllm-0.35 at tp=2:
       0: 16x12 = o_proj.weight[:, 0:12]
       1: 16x12 = o_proj.weight[:, 12:24]
     language_model.model.layers.{0,1}.self_attn.q_norm.weight: 6 = q_norm.weight
+    language_model.model.layers.0.self_attn.qkv_proj.weight:
+      0: 24x16 = model.layers.0.self_attn.q_proj.weight[0:12] + model.layers.0.self_attn.k_proj.weight[0:6] + model.layers.0.self_attn.v_proj.weight[0:6]
+      1: 24x16 = model.layers.0.self_attn.q_proj.weight[12:24] + model.layers.0.self_attn.k_proj.weight[6:12] + model.layers.0.self_attn.v_proj.weight[6:12]
+    language_model.model.layers.1.self_attn.qkv_proj.weight:
+      0: 24x16 = model.layers.1.self_attn.q_proj.weight[0:12] + model.layers.1.self_attn.k_proj.weight[0:6] + model.layers.1.self_attn.v_proj.weight[0:6]
+      1: 24x16 = model.layers.1.self_attn.q_proj.weight[12:24] + model.layers.1.self_attn.k_proj.weight[6:12] + model.layers.1.self_attn.v_proj.weight[6:12]
     language_model.model.norm.weight: 16 = norm.weight
     multi_modal_projector.mm_input_projection_weight: 48x16 = multi_modal_projector.mm_input_projection_weight
     multi_modal_projector.mm_soft_emb_norm.weight: 48 = mm_soft_emb_norm.weight
     vision_tower.vision_model.embeddings.patch_embedding.bias: 48 = patch_embedding.bias
     vision_tower.vision_model.embeddings.patch_embedding.weight: 48x3x16x16 = patch_embedding.weight
     vision_tower.vision_model.embeddings.position_embedding.weight: 196x48 = position_embedding.weight
-    vision_tower.vision_model.encoder.layers.0.self_attn.qkv_proj.weight:
-      0: 72x48 = encoder.layers.0.self_attn.q_proj.weight[0:24] + encoder.layers.0.self_attn.k_proj.weight[0:24] + encoder.layers.0.self_attn.v_proj.weight[0:24]
-      1: 72x48 = encoder.layers.0.self_attn.q_proj.weight[24:48] + encoder.layers.0.self_attn.k_proj.weight[24:48] + encoder.layers.0.self_attn.v_proj.weight[24:48]
-    vision_tower.vision_model.encoder.layers.1.self_attn.qkv_proj.weight:
-      0: 72x48 = encoder.layers.1.self_attn.q_proj.weight[0:24] + encoder.layers.1.self_attn.k_proj.weight[0:24] + encoder.layers.1.self_attn.v_proj.weight[0:24]
-      1: 72x48 = encoder.layers.1.self_attn.q_proj.weight[24:48] + encoder.layers.1.self_attn.k_proj.weight[24:48] + encoder.layers.1.self_attn.v_proj.weight[24:48]
     vision_tower.vision_model.encoder.layers.{0,1}.layer_norm1.bias: 48 = layer_norm1.bias
     vision_tower.vision_model.encoder.layers.{0,1}.layer_norm1.weight: 48 = layer_norm1.weight
     vision_tower.vision_model.encoder.layers.{0,1}.layer_norm2.bias: 48 = layer_norm2.bias
@@ -116,6 +110,12 @@ vllm-0.20, vllm-0.32, vllm-0.35 at tp=2:
     vision_tower.vision_model.encoder.layers.{0,1}.self_attn.qkv_proj.bias:
       0: 72 = q_proj.bias[0:24] + k_proj.bias[0:24] + v_proj.bias[0:24]
       1: 72 = q_proj.bias[24:48] + k_proj.bias[24:48] + v_proj.bias[24:48]
+    vision_tower.vision_model.encoder.layers.0.self_attn.qkv_proj.weight:
+      0: 72x48 = encoder.layers.0.self_attn.q_proj.weight[0:24] + encoder.layers.0.self_attn.k_proj.weight[0:24] + encoder.layers.0.self_attn.v_proj.weight[0:24]
+      1: 72x48 = encoder.layers.0.self_attn.q_proj.weight[24:48] + encoder.layers.0.self_attn.k_proj.weight[24:48] + encoder.layers.0.self_attn.v_proj.weight[24:48]
+    vision_tower.vision_model.encoder.layers.1.self_attn.qkv_proj.weight:
+      0: 72x48 = encoder.layers.1.self_attn.q_proj.weight[0:24] + encoder.layers.1.self_attn.k_proj.weight[0:24] + encoder.layers.1.self_attn.v_proj.weight[0:24]
+      1: 72x48 = encoder.layers.1.self_attn.q_proj.weight[24:48] + encoder.layers.1.self_attn.k_proj.weight[24:48] + encoder.layers.1.self_attn.v_proj.weight[24:48]
     vision_tower.vision_model.post_layernorm.bias: 48 = post_layernorm.bias
     vision_tower.vision_model.post_layernorm.weight: 48 = post_layernorm.weight
 
@@ -136,7 +136,7 @@ vllm-0.32 at tp=2 pp=2:
     vision_tower.vision_model.post_layernorm.bias: 0 1
     vision_tower.vision_model.post_layernorm.weight: 0 1
 
-vllm-0.35 at tp=2 pp=2:
+vllm-0.35, vllm-0.36 at tp=2 pp=2:
   like: vllm-0.20 tp=2
   tensors:
     language_model.model.embed_tokens.weight:

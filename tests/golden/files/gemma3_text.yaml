@@ -44,7 +44,7 @@ state_dict:
     model.layers.{0,1}.self_attn.v_proj.weight: 12x16 = v_proj.weight
     model.norm.weight: 16 = norm.weight
 
-vllm-0.20, vllm-0.32, vllm-0.35 at tp=2:
+vllm-0.20, vllm-0.32, vllm-0.35, vllm-0.36 at tp=2:
   tensors:
     lm_head.weight:
       0: 64x16 = embed_tokens.weight[0:64]
@@ -82,7 +82,7 @@ vllm-0.32 at tp=2 pp=2:
     model.layers.1.: 1
     model.norm.weight: 0 1
 
-vllm-0.35 at tp=2 pp=2:
+vllm-0.35, vllm-0.36 at tp=2 pp=2:
   like: vllm-0.20 tp=2
   tensors:
     model.embed_tokens.weight:

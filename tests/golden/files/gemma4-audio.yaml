@@ -326,7 +326,7 @@ state_dict:
     model.vision_tower.patch_embedder.input_proj.weight: 48x12 = input_proj.weight
     model.vision_tower.patch_embedder.position_embedding_table: 2x4x48 = patch_embedder.position_embedding_table
 
-vllm-0.32, vllm-0.35 at tp=2:
+vllm-0.32, vllm-0.35, vllm-0.36 at tp=2:
   tensors:
     audio_tower.layers.0.feed_forward1.ffw_layer_1.input_max: scalar = feed_forward1.ffw_layer_1.input_max
     audio_tower.layers.0.feed_forward1.ffw_layer_1.input_min: scalar = feed_forward1.ffw_layer_1.input_min

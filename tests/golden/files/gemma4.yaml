@@ -111,7 +111,7 @@ state_dict:
     model.vision_tower.std_bias: 48 = vision_tower.std_bias
     model.vision_tower.std_scale: 48 = vision_tower.std_scale
 
-vllm-0.32, vllm-0.35 at tp=2:
+vllm-0.32, vllm-0.35, vllm-0.36 at tp=2:
   tensors:
     embed_vision.embedding_projection.weight: 16x48 = embedding_projection.weight
     language_model.lm_head.weight:
@@ -246,7 +246,7 @@ vllm-0.32 at tp=2 pp=2:
     vision_tower.std_bias: 0 1
     vision_tower.std_scale: 0 1
 
-vllm-0.35 at tp=2 pp=2:
+vllm-0.35, vllm-0.36 at tp=2 pp=2:
   like: vllm-0.32 tp=2
   tensors: {}
   stages:

@@ -74,7 +74,7 @@ state_dict:
     model.layers.1.self_attn.q_proj.weight: 32x16 = q_proj.weight
     model.norm.weight: 16 = norm.weight
 
-vllm-0.32, vllm-0.35 at tp=2:
+vllm-0.32, vllm-0.35, vllm-0.36 at tp=2:
   tensors:
     lm_head.weight:
       0: 64x16 = embed_tokens.weight[0:64]
@@ -178,7 +178,7 @@ vllm-0.32, vllm-0.35 at tp=2:
       1: 16 = q_proj.weight[25]
     model.norm.weight: 16 = norm.weight
 
-vllm-0.32, vllm-0.35 at tp=2 pp=2:
+vllm-0.32, vllm-0.35, vllm-0.36 at tp=2 pp=2:
   like: vllm-0.32 tp=2
   tensors: {}
   stages:

@@ -82,7 +82,7 @@ state_dict:
     model.per_layer_model_projection.weight: 24x16 = per_layer_model_projection.weight
     model.per_layer_projection_norm.weight: 6 = per_layer_projection_norm.weight
 
-vllm-0.32, vllm-0.35 at tp=2:
+vllm-0.32, vllm-0.35, vllm-0.36 at tp=2:
   tensors:
     lm_head.weight:
       0: 64x16 = embed_tokens.weight[0:64]

@@ -89,14 +89,14 @@ vllm-0.32 at tp=2 pp=2:
     model.layers.1.: 1
     model.norm.weight: 1
 
-vllm-0.35 at tp=2:
+vllm-0.35, vllm-0.36 at tp=2:
   like: vllm-0.20 tp=2
   tensors:
     model.layers.{0,1}.mlp.gate_up_proj.weight:
       0: 48x16 = gate_up_proj.weight[0:48]
       1: 48x16 = gate_up_proj.weight[48:96]
 
-vllm-0.35 at tp=2 pp=2:
+vllm-0.35, vllm-0.36 at tp=2 pp=2:
   like: vllm-0.35 tp=2
   tensors: {}
   stages:

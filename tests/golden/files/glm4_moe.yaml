@@ -112,13 +112,13 @@ vllm-0.20 at tp=2:
     model.embed_tokens.weight:
       0: 64x16 = embed_tokens.weight[0:64]
       1: 64x16 = embed_tokens.weight[64:100] + zeros[28]
+    model.layers.{0,1,2}.input_layernorm.weight: 16 = input_layernorm.weight
     model.layers.0.mlp.down_proj.weight:
       0: 16x24 = down_proj.weight[:, 0:24]
       1: 16x24 = down_proj.weight[:, 24:48]
     model.layers.0.mlp.gate_up_proj.weight:
       0: 48x16 = gate_proj.weight[0:24] + up_proj.weight[0:24]
       1: 48x16 = gate_proj.weight[24:48] + up_proj.weight[24:48]
-    model.layers.{0,1,2}.input_layernorm.weight: 16 = input_layernorm.weight
     model.layers.{0,1,2}.post_attention_layernorm.weight: 16 = post_attention_layernorm.weight
     model.layers.{0,1,2}.self_attn.attn._k_scale: scalar = 1
     model.layers.{0,1,2}.self_attn.attn._prob_scale: scalar = 1
@@ -151,7 +151,7 @@ vllm-0.20 at tp=2:
       1: 12x16 = shared_experts.gate_proj.weight[6:12] + shared_experts.up_proj.weight[6:12]
     model.norm.weight: 16 = norm.weight
 
-vllm-0.32, vllm-0.35 at tp=2:
+vllm-0.32, vllm-0.35, vllm-0.36 at tp=2:
   like: vllm-0.20 tp=2
   tensors:
     model.layers.{1,2}.mlp.experts._shared_experts._layer.down_proj.weight:
@@ -173,7 +173,7 @@ vllm-0.32, vllm-0.35 at tp=2:
     model.layers.{1,2}.mlp.shared_experts.down_proj.weight: null
     model.layers.{1,2}.mlp.shared_experts.gate_up_proj.weight: null
 
-vllm-0.32, vllm-0.35 at tp=2 pp=2:
+vllm-0.32, vllm-0.35, vllm-0.36 at tp=2 pp=2:
   like: vllm-0.32 tp=2
   tensors: {}
   stages:

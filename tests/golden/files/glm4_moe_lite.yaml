@@ -38,10 +38,10 @@ transformers:
 megatron at tp=2 ep=2:
   tensors:
     decoder.final_layernorm.weight: 16 = norm.weight
-    decoder.layers.{0,1,2}.input_layernorm.weight: 16 = input_layernorm.weight
     decoder.layers.0.mlp.linear_fc1.layer_norm_weight: 16 = post_attention_layernorm.weight
     decoder.layers.0.mlp.linear_fc1.weight: 96x16 = gate_proj.weight + up_proj.weight
     decoder.layers.0.mlp.linear_fc2.weight: 16x48 = down_proj.weight
+    decoder.layers.{0,1,2}.input_layernorm.weight: 16 = input_layernorm.weight
     decoder.layers.{0,1,2}.self_attention.linear_kv_down_proj.weight: 14x16 = kv_a_proj_with_mqa.weight
     decoder.layers.{0,1,2}.self_attention.linear_kv_up_proj.layer_norm_weight: 10 = kv_a_layernorm.weight
     decoder.layers.{0,1,2}.self_attention.linear_kv_up_proj.weight: 56x10 = kv_b_proj.weight
@@ -114,13 +114,13 @@ vllm-0.20 at tp=2:
     model.embed_tokens.weight:
       0: 64x16 = embed_tokens.weight[0:64]
       1: 64x16 = embed_tokens.weight[64:100] + zeros[28]
+    model.layers.{0,1,2}.input_layernorm.weight: 16 = input_layernorm.weight
     model.layers.0.mlp.down_proj.weight:
       0: 16x24 = down_proj.weight[:, 0:24]
       1: 16x24 = down_proj.weight[:, 24:48]
     model.layers.0.mlp.gate_up_proj.weight:
       0: 48x16 = gate_proj.weight[0:24] + up_proj.weight[0:24]
       1: 48x16 = gate_proj.weight[24:48] + up_proj.weight[24:48]
-    model.layers.{0,1,2}.input_layernorm.weight: 16 = input_layernorm.weight
     model.layers.{0,1,2}.post_attention_layernorm.weight: 16 = post_attention_layernorm.weight
     model.layers.{0,1,2}.self_attn.fused_qkv_a_proj.weight: 28x16 = q_a_proj.weight + kv_a_proj_with_mqa.weight
     model.layers.{0,1,2}.self_attn.kv_a_layernorm.weight: 10 = kv_a_layernorm.weight
@@ -154,7 +154,7 @@ vllm-0.20 at tp=2:
       1: 24x16 = shared_experts.gate_proj.weight[12:24] + shared_experts.up_proj.weight[12:24]
     model.norm.weight: 16 = norm.weight
 
-vllm-0.32, vllm-0.35 at tp=2:
+vllm-0.32, vllm-0.35, vllm-0.36 at tp=2:
   like: vllm-0.20 tp=2
   tensors:
     model.layers.{1,2}.mlp.experts._shared_experts._layer.down_proj.weight:
@@ -176,7 +176,7 @@ vllm-0.32, vllm-0.35 at tp=2:
     model.layers.{1,2}.mlp.shared_experts.down_proj.weight: null
     model.layers.{1,2}.mlp.shared_experts.gate_up_proj.weight: null
 
-vllm-0.32, vllm-0.35 at tp=2 pp=2:
+vllm-0.32, vllm-0.35, vllm-0.36 at tp=2 pp=2:
   like: vllm-0.32 tp=2
   tensors: {}
   stages:

@@ -176,19 +176,23 @@ vllm-0.32 at tp=2:
     model.embed_tokens.weight:
       0: 64x16 = embed_tokens.weight[0:64]
       1: 64x16 = embed_tokens.weight[64:100] + zeros[28]
+    model.layers.{0,1,2}.input_layernorm.weight: 16 = input_layernorm.weight
     model.layers.0.mlp.down_proj.weight:
       0: 16x24 = down_proj.weight[:, 0:24]
       1: 16x24 = down_proj.weight[:, 24:48]
     model.layers.0.mlp.gate_up_proj.weight:
       0: 48x16 = gate_proj.weight[0:24] + up_proj.weight[0:24]
       1: 48x16 = gate_proj.weight[24:48] + up_proj.weight[24:48]
-    model.layers.{0,1,2}.input_layernorm.weight: 16 = input_layernorm.weight
     model.layers.{0,1,2}.post_attention_layernorm.weight: 16 = post_attention_layernorm.weight
     model.layers.{0,1,2}.self_attn._k_scale: scalar = 1
     model.layers.{0,1,2}.self_attn._prob_scale: scalar = 1
     model.layers.{0,1,2}.self_attn._q_scale: scalar = 1
     model.layers.{0,1,2}.self_attn._v_scale: scalar = 1
     model.layers.{0,1,2}.self_attn.fused_qkv_a_proj.weight: 28x16 = q_a_proj.weight + kv_a_proj_with_mqa.weight
+    model.layers.{0,1}.self_attn.indexer.k_norm.bias: 8 = k_norm.bias
+    model.layers.{0,1}.self_attn.indexer.k_norm.weight: 8 = k_norm.weight
+    model.layers.{0,1}.self_attn.indexer.wk_weights_proj.weight: 12x16 = wk.weight + weights_proj.weight
+    model.layers.{0,1}.self_attn.indexer.wq_b.weight: 32x14 = wq_b.weight
     model.layers.{0,1,2}.self_attn.kv_a_layernorm.weight: 10 = kv_a_layernorm.weight
     model.layers.{0,1,2}.self_attn.kv_b_proj.weight:
       0: 28x10 = kv_b_proj.weight[0:28]
@@ -200,10 +204,6 @@ vllm-0.32 at tp=2:
     model.layers.{0,1,2}.self_attn.q_b_proj.weight:
       0: 20x14 = q_b_proj.weight[0:20]
       1: 20x14 = q_b_proj.weight[20:40]
-    model.layers.{0,1}.self_attn.indexer.k_norm.bias: 8 = k_norm.bias
-    model.layers.{0,1}.self_attn.indexer.k_norm.weight: 8 = k_norm.weight
-    model.layers.{0,1}.self_attn.indexer.wk_weights_proj.weight: 12x16 = wk.weight + weights_proj.weight
-    model.layers.{0,1}.self_attn.indexer.wq_b.weight: 32x14 = wq_b.weight
     model.layers.{1,2}.mlp.experts._shared_experts._layer.down_proj.weight:
       0: 16x12 = shared_experts.down_proj.weight[:, 0:12]
       1: 16x12 = shared_experts.down_proj.weight[:, 12:24]
@@ -230,14 +230,14 @@ vllm-0.32 at tp=2 pp=2:
     model.layers.2.: 1
     model.norm.weight: 1
 
-vllm-0.35 at tp=2:
+vllm-0.35, vllm-0.36 at tp=2:
   like: vllm-0.32 tp=2
   tensors:
     model.layers.{0,1}.self_attn.indexer.weights_proj.weight: 4x16 = weights_proj.weight
     model.layers.{0,1}.self_attn.indexer.wk.weight: 8x16 = wk.weight
     model.layers.{0,1}.self_attn.indexer.wk_weights_proj.weight: null
 
-vllm-0.35 at tp=2 pp=2:
+vllm-0.35, vllm-0.36 at tp=2 pp=2:
   like: vllm-0.35 tp=2
   tensors: {}
   stages:

@@ -44,7 +44,7 @@ state_dict:
     transformer.wpe.weight: 128x16 = wpe.weight
     transformer.wte.weight: 100x16 = wte.weight
 
-vllm-0.20, vllm-0.32, vllm-0.35 at tp=2:
+vllm-0.20, vllm-0.32, vllm-0.35, vllm-0.36 at tp=2:
   tensors:
     lm_head.weight:
       0: 64x16 = wte.weight[0:64]
@@ -81,7 +81,7 @@ vllm-0.20, vllm-0.32, vllm-0.35 at tp=2:
     transformer.ln_f.weight: 16 = ln_f.weight
     transformer.wpe.weight: 128x16 = wpe.weight
 
-vllm-0.32, vllm-0.35 at tp=2 pp=2:
+vllm-0.32, vllm-0.35, vllm-0.36 at tp=2 pp=2:
   like: vllm-0.20 tp=2
   tensors: {}
   stages:

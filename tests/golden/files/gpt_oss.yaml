@@ -135,7 +135,7 @@ vllm-0.20 at tp=2:
     model.layers.{0,1}.post_attention_layernorm.weight: 16 = post_attention_layernorm.weight
     model.norm.weight: 16 = norm.weight
 
-vllm-0.32, vllm-0.35 at tp=2:
+vllm-0.32, vllm-0.35, vllm-0.36 at tp=2:
   like: vllm-0.20 tp=2
   tensors:
     model.layers.{0,1}.mlp.experts.routed_experts.w13_bias:
@@ -165,7 +165,7 @@ vllm-0.32 at tp=2 pp=2:
     model.layers.1.: 1
     model.norm.weight: 0 1
 
-vllm-0.35 at tp=2 pp=2:
+vllm-0.35, vllm-0.36 at tp=2 pp=2:
   like: vllm-0.32 tp=2
   tensors: {}
   stages:

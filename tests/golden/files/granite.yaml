@@ -20,7 +20,7 @@ transformers:
   model.layers.{0,1}.self_attn.v_proj.weight: 8x16
   model.norm.weight: 16
 
-vllm-0.20, vllm-0.32, vllm-0.35 at tp=2:
+vllm-0.20, vllm-0.32, vllm-0.35, vllm-0.36 at tp=2:
   tensors:
     lm_head.weight:
       0: 64x16 = lm_head.weight[0:64]
@@ -48,7 +48,7 @@ vllm-0.20, vllm-0.32, vllm-0.35 at tp=2:
       1: 16x16 = q_proj.weight[8:16] + k_proj.weight[4:8] + v_proj.weight[4:8]
     model.norm.weight: 16 = norm.weight
 
-vllm-0.32, vllm-0.35 at tp=2 pp=2:
+vllm-0.32, vllm-0.35, vllm-0.36 at tp=2 pp=2:
   like: vllm-0.20 tp=2
   tensors: {}
   stages:

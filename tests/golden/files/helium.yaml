@@ -75,7 +75,7 @@ vllm-0.32 at tp=2 pp=2:
     model.layers.1.: 1
     model.norm.weight: 1
 
-vllm-0.35 at tp=2:
+vllm-0.35, vllm-0.36 at tp=2:
   like: vllm-0.32 tp=2
   tensors:
     model.layers.{0,1}.self_attn.k_proj.weight: null
@@ -85,7 +85,7 @@ vllm-0.35 at tp=2:
       1: 16x16 = q_proj.weight[8:16] + k_proj.weight[4:8] + v_proj.weight[4:8]
     model.layers.{0,1}.self_attn.v_proj.weight: null
 
-vllm-0.35 at tp=2 pp=2:
+vllm-0.35, vllm-0.36 at tp=2 pp=2:
   like: vllm-0.35 tp=2
   tensors: {}
   stages:

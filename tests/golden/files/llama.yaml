@@ -81,7 +81,7 @@ torchtitan-0.3:
     lm_head.weight: 100x16 = lm_head.weight
     output.weight: null
 
-vllm-0.20, vllm-0.32, vllm-0.35 at tp=2:
+vllm-0.20, vllm-0.32, vllm-0.35, vllm-0.36 at tp=2:
   tensors:
     lm_head.weight:
       0: 64x16 = lm_head.weight[0:64]
@@ -109,7 +109,7 @@ vllm-0.20, vllm-0.32, vllm-0.35 at tp=2:
       1: 16x16 = q_proj.weight[8:16] + k_proj.weight[4:8] + v_proj.weight[4:8]
     model.norm.weight: 16 = norm.weight
 
-vllm-0.20, vllm-0.32, vllm-0.35 at tp=4:
+vllm-0.20, vllm-0.32, vllm-0.35, vllm-0.36 at tp=4:
   like: vllm-0.20 tp=2
   tensors:
     lm_head.weight:
@@ -143,7 +143,7 @@ vllm-0.20, vllm-0.32, vllm-0.35 at tp=4:
       2: 12x16 = q_proj.weight[8:12] + k_proj.weight[4:8] + v_proj.weight[4:8]
       3: 12x16 = q_proj.weight[12:16] + k_proj.weight[4:8] + v_proj.weight[4:8]
 
-vllm-0.32, vllm-0.35 at tp=2 pp=2:
+vllm-0.32, vllm-0.35, vllm-0.36 at tp=2 pp=2:
   like: vllm-0.20 tp=2
   tensors: {}
   stages:

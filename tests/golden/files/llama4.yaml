@@ -160,7 +160,7 @@ vllm-0.20 at tp=2:
       0: 72x36 = vision_adapter.mlp.fc2.weight[:, 0:36]
       1: 72x36 = vision_adapter.mlp.fc2.weight[:, 36:72]
 
-vllm-0.32, vllm-0.35 at tp=2:
+vllm-0.32, vllm-0.35, vllm-0.36 at tp=2:
   like: vllm-0.20 tp=2
   tensors:
     language_model.model.layers.1.feed_forward.experts._shared_experts._layer.down_proj.weight:
@@ -201,7 +201,7 @@ vllm-0.32 at tp=2 pp=2:
     vision_model.vision_adapter.mlp.fc1.weight: 0 1
     vision_model.vision_adapter.mlp.fc2.weight: 0 1
 
-vllm-0.35 at tp=2 pp=2:
+vllm-0.35, vllm-0.36 at tp=2 pp=2:
   like: vllm-0.32 tp=2
   tensors: {}
   stages:

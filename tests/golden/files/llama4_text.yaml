@@ -70,7 +70,7 @@ vllm-0.20 at tp=2:
       1: 12x16 = gate_proj.weight[6:12] + up_proj.weight[6:12]
     model.norm.weight: 16 = norm.weight
 
-vllm-0.32, vllm-0.35 at tp=2:
+vllm-0.32, vllm-0.35, vllm-0.36 at tp=2:
   like: vllm-0.20 tp=2
   tensors:
     model.layers.1.feed_forward.experts._shared_experts._layer.down_proj.weight:
@@ -90,7 +90,7 @@ vllm-0.32, vllm-0.35 at tp=2:
     model.layers.1.feed_forward.shared_expert.down_proj.weight: null
     model.layers.1.feed_forward.shared_expert.gate_up_proj.weight: null
 
-vllm-0.32, vllm-0.35 at tp=2 pp=2:
+vllm-0.32, vllm-0.35, vllm-0.36 at tp=2 pp=2:
   like: vllm-0.32 tp=2
   tensors: {}
   stages:

@@ -153,7 +153,7 @@ vllm-0.20 at tp=4:
       2: 12x16 = q_proj.weight[8:12] + k_proj.weight[4:8] + v_proj.weight[4:8]
       3: 12x16 = q_proj.weight[12:16] + k_proj.weight[4:8] + v_proj.weight[4:8]
 
-vllm-0.32, vllm-0.35 at tp=2:
+vllm-0.32, vllm-0.35, vllm-0.36 at tp=2:
   like: vllm-0.20 tp=2
   tensors:
     model.layers.{0,1}.block_sparse_moe.experts.routed_experts.w13_weight[{0,1,2,3}]:
@@ -165,7 +165,7 @@ vllm-0.32, vllm-0.35 at tp=2:
     model.layers.{0,1}.block_sparse_moe.experts.w13_weight[{0,1,2,3}]: null
     model.layers.{0,1}.block_sparse_moe.experts.w2_weight[{0,1,2,3}]: null
 
-vllm-0.32, vllm-0.35 at tp=2 pp=2:
+vllm-0.32, vllm-0.35, vllm-0.36 at tp=2 pp=2:
   like: vllm-0.32 tp=2
   tensors: {}
   stages:
@@ -175,7 +175,7 @@ vllm-0.32, vllm-0.35 at tp=2 pp=2:
     model.layers.1.: 1
     model.norm.weight: 1
 
-vllm-0.32, vllm-0.35 at tp=4:
+vllm-0.32, vllm-0.35, vllm-0.36 at tp=4:
   like: vllm-0.20 tp=4
   tensors:
     model.layers.{0,1}.block_sparse_moe.experts.routed_experts.w13_weight[{0,1,2,3}]:

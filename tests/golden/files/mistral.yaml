@@ -41,7 +41,7 @@ megatron at tp=2 pp=2:
     embedding.word_embeddings.weight: 2x1
     output_layer.weight: 2x1
 
-vllm-0.20, vllm-0.32, vllm-0.35 at tp=2:
+vllm-0.20, vllm-0.32, vllm-0.35, vllm-0.36 at tp=2:
   tensors:
     lm_head.weight:
       0: 64x16 = lm_head.weight[0:64]
@@ -69,7 +69,7 @@ vllm-0.20, vllm-0.32, vllm-0.35 at tp=2:
       1: 24x16 = q_proj.weight[12:24] + k_proj.weight[6:12] + v_proj.weight[6:12]
     model.norm.weight: 16 = norm.weight
 
-vllm-0.32, vllm-0.35 at tp=2 pp=2:
+vllm-0.32, vllm-0.35, vllm-0.36 at tp=2 pp=2:
   like: vllm-0.20 tp=2
   tensors: {}
   stages:

@@ -69,7 +69,7 @@ state_dict:
     model.vision_tower.transformer.layers.{0,1}.feed_forward.up_proj.weight: 80x48 = feed_forward.up_proj.weight
     model.vision_tower.transformer.layers.{0,1}.ffn_norm.weight: 48 = ffn_norm.weight
 
-vllm-0.32 at tp=2:
+vllm-0.20, vllm-0.32, vllm-0.35, vllm-0.36 at tp=2:
   tensors:
     language_model.lm_head.weight:
       0: 64x16 = lm_head.weight[0:64]
@@ -122,7 +122,7 @@ vllm-0.32 at tp=2:
     vision_tower.transformer.layers.{0,1}.ffn_norm.weight: 48 = ffn_norm.weight
 
 vllm-0.32 at tp=2 pp=2:
-  like: vllm-0.32 tp=2
+  like: vllm-0.20 tp=2
   tensors: {}
   stages:
     language_model.lm_head.weight: 1
@@ -137,3 +137,20 @@ vllm-0.32 at tp=2 pp=2:
     vision_tower.ln_pre.weight: 0 1
     vision_tower.patch_conv.weight: 0 1
     vision_tower.transformer.layers.{0,1}.: 0 1
+
+vllm-0.35, vllm-0.36 at tp=2 pp=2:
+  like: vllm-0.20 tp=2
+  tensors: {}
+  stages:
+    language_model.lm_head.weight: 1
+    language_model.model.embed_tokens.weight: 0
+    language_model.model.layers.0.: 0
+    language_model.model.layers.1.: 1
+    language_model.model.norm.weight: 1
+    multi_modal_projector.linear_1.weight: 0
+    multi_modal_projector.linear_2.weight: 0
+    multi_modal_projector.norm.weight: 0
+    multi_modal_projector.patch_merger.merging_layer.weight: 0
+    vision_tower.ln_pre.weight: 0
+    vision_tower.patch_conv.weight: 0
+    vision_tower.transformer.layers.{0,1}.: 0

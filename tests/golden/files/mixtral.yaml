@@ -90,7 +90,7 @@ vllm-0.20 at tp=2:
       1: 16x16 = q_proj.weight[8:16] + k_proj.weight[4:8] + v_proj.weight[4:8]
     model.norm.weight: 16 = norm.weight
 
-vllm-0.32, vllm-0.35 at tp=2:
+vllm-0.32, vllm-0.35, vllm-0.36 at tp=2:
   like: vllm-0.20 tp=2
   tensors:
     model.layers.{0,1}.block_sparse_moe.experts.routed_experts.w13_weight[{0,1,2,3}]:
@@ -102,7 +102,7 @@ vllm-0.32, vllm-0.35 at tp=2:
     model.layers.{0,1}.block_sparse_moe.experts.w13_weight[{0,1,2,3}]: null
     model.layers.{0,1}.block_sparse_moe.experts.w2_weight[{0,1,2,3}]: null
 
-vllm-0.32, vllm-0.35 at tp=2 pp=2:
+vllm-0.32, vllm-0.35, vllm-0.36 at tp=2 pp=2:
   like: vllm-0.32 tp=2
   tensors: {}
   stages:

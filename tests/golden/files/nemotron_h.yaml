@@ -136,3 +136,91 @@ state_dict:
     model.layers.3.mixer.down_proj.weight: 16x48 = down_proj.weight
     model.layers.3.mixer.up_proj.weight: 48x16 = up_proj.weight
     model.norm_f.weight: 16 = norm_f.weight
+
+vllm-0.20 at tp=2:
+  tensors:
+    lm_head.weight:
+      0: 64x16 = lm_head.weight[0:64]
+      1: 64x16 = lm_head.weight[64:100] + zeros[28]
+    model.embed_tokens.weight:
+      0: 64x16 = embeddings.weight[0:64]
+      1: 64x16 = embeddings.weight[64:100] + zeros[28]
+    model.layers.0.mixer.A:
+      0: 2 = -exp mixer.A_log[0 1]
+      1: 2 = -exp mixer.A_log[2 3]
+    model.layers.0.mixer.D:
+      0: 2 = mixer.D[0 1]
+      1: 2 = mixer.D[2 3]
+    model.layers.0.mixer.conv1d.bias:
+      0: 28 = conv1d.bias[0:16 32:38 44:50]
+      1: 28 = conv1d.bias[16:32 38:44 50:56]
+    model.layers.0.mixer.conv1d.weight:
+      0: 28x1x4 = conv1d.weight[0:16 32:38 44:50]
+      1: 28x1x4 = conv1d.weight[16:32 38:44 50:56]
+    model.layers.0.mixer.dt_bias:
+      0: 2 = mixer.dt_bias[0 1]
+      1: 2 = mixer.dt_bias[2 3]
+    model.layers.0.mixer.in_proj.weight:
+      0: 46x16 = in_proj.weight[0:16 32:48 64:70 76:82 88 89]
+      1: 46x16 = in_proj.weight[16:32 48:64 70:76 82:88 90 91]
+    model.layers.0.mixer.norm.weight:
+      0: 16 = mixer.norm.weight[0:16]
+      1: 16 = mixer.norm.weight[16:32]
+    model.layers.0.mixer.out_proj.weight:
+      0: 16x16 = out_proj.weight[:, 0:16]
+      1: 16x16 = out_proj.weight[:, 16:32]
+    model.layers.0.norm.weight: 16 = 0.norm.weight
+    model.layers.1.mixer.experts.e_score_correction_bias: 4 = gate.e_score_correction_bias
+    model.layers.1.mixer.experts.w13_weight[{0,1,2,3}]:
+      0: 6x16 = up_proj.weight[0:6]
+      1: 6x16 = up_proj.weight[6:12]
+    model.layers.1.mixer.experts.w2_weight[{0,1,2,3}]:
+      0: 16x6 = down_proj.weight[:, 0:6]
+      1: 16x6 = down_proj.weight[:, 6:12]
+    model.layers.1.mixer.gate.weight: 4x16 = gate.weight
+    model.layers.1.mixer.shared_experts.down_proj.weight:
+      0: 16x10 = shared_experts.down_proj.weight[:, 0:10]
+      1: 16x10 = shared_experts.down_proj.weight[:, 10:20]
+    model.layers.1.mixer.shared_experts.up_proj.weight:
+      0: 10x16 = shared_experts.up_proj.weight[0:10]
+      1: 10x16 = shared_experts.up_proj.weight[10:20]
+    model.layers.{1,2,3}.norm.weight: 16 = norm.weight
+    model.layers.2.mixer.attn._k_scale: scalar = 1
+    model.layers.2.mixer.attn._prob_scale: scalar = 1
+    model.layers.2.mixer.attn._q_scale: scalar = 1
+    model.layers.2.mixer.attn._v_scale: scalar = 1
+    model.layers.2.mixer.o_proj.weight:
+      0: 16x8 = o_proj.weight[:, 0:8]
+      1: 16x8 = o_proj.weight[:, 8:16]
+    model.layers.2.mixer.qkv_proj.weight:
+      0: 16x16 = q_proj.weight[0:8] + k_proj.weight[0:4] + v_proj.weight[0:4]
+      1: 16x16 = q_proj.weight[8:16] + k_proj.weight[4:8] + v_proj.weight[4:8]
+    model.layers.3.mixer.down_proj.weight:
+      0: 16x24 = down_proj.weight[:, 0:24]
+      1: 16x24 = down_proj.weight[:, 24:48]
+    model.layers.3.mixer.up_proj.weight:
+      0: 24x16 = up_proj.weight[0:24]
+      1: 24x16 = up_proj.weight[24:48]
+    model.norm_f.weight: 16 = norm_f.weight
+
+vllm-0.32, vllm-0.35, vllm-0.36 at tp=2:
+  like: vllm-0.20 tp=2
+  tensors:
+    model.layers.1.mixer.experts._shared_experts._layer.down_proj.weight:
+      0: 16x10 = shared_experts.down_proj.weight[:, 0:10]
+      1: 16x10 = shared_experts.down_proj.weight[:, 10:20]
+    model.layers.1.mixer.experts._shared_experts._layer.up_proj.weight:
+      0: 10x16 = shared_experts.up_proj.weight[0:10]
+      1: 10x16 = shared_experts.up_proj.weight[10:20]
+    model.layers.1.mixer.experts.e_score_correction_bias: null
+    model.layers.1.mixer.experts.routed_experts.e_score_correction_bias: 4 = gate.e_score_correction_bias
+    model.layers.1.mixer.experts.routed_experts.w13_weight[{0,1,2,3}]:
+      0: 6x16 = up_proj.weight[0:6]
+      1: 6x16 = up_proj.weight[6:12]
+    model.layers.1.mixer.experts.routed_experts.w2_weight[{0,1,2,3}]:
+      0: 16x6 = down_proj.weight[:, 0:6]
+      1: 16x6 = down_proj.weight[:, 6:12]
+    model.layers.1.mixer.experts.w13_weight[{0,1,2,3}]: null
+    model.layers.1.mixer.experts.w2_weight[{0,1,2,3}]: null
+    model.layers.1.mixer.shared_experts.down_proj.weight: null
+    model.layers.1.mixer.shared_experts.up_proj.weight: null

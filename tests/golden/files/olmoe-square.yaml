@@ -67,3 +67,72 @@ state_dict:
     model.layers.{0,1}.self_attn.q_proj.weight: 16x16 = q_proj.weight
     model.layers.{0,1}.self_attn.v_proj.weight: 16x16 = v_proj.weight
     model.norm.weight: 16 = norm.weight
+
+vllm-0.20 at tp=2:
+  tensors:
+    lm_head.weight:
+      0: 64x16 = lm_head.weight[0:64]
+      1: 64x16 = lm_head.weight[64:100] + zeros[28]
+    model.embed_tokens.weight:
+      0: 64x16 = embed_tokens.weight[0:64]
+      1: 64x16 = embed_tokens.weight[64:100] + zeros[28]
+    model.layers.{0,1}.input_layernorm.weight: 16 = input_layernorm.weight
+    model.layers.{0,1}.mlp.experts.w13_weight[{0,1,2,3}]:
+      0: 48x16 = gate_proj.weight[0:24] + up_proj.weight[0:24]
+      1: 48x16 = gate_proj.weight[24:48] + up_proj.weight[24:48]
+    model.layers.{0,1}.mlp.experts.w2_weight[{0,1,2,3}]:
+      0: 16x24 = down_proj.weight[:, 0:24]
+      1: 16x24 = down_proj.weight[:, 24:48]
+    model.layers.{0,1}.mlp.gate.weight: 4x16 = gate.weight
+    model.layers.{0,1}.post_attention_layernorm.weight: 16 = post_attention_layernorm.weight
+    model.layers.{0,1}.self_attn.attn._k_scale: scalar = 1
+    model.layers.{0,1}.self_attn.attn._prob_scale: scalar = 1
+    model.layers.{0,1}.self_attn.attn._q_scale: scalar = 1
+    model.layers.{0,1}.self_attn.attn._v_scale: scalar = 1
+    model.layers.{0,1}.self_attn.k_norm.weight: 16 = k_norm.weight
+    model.layers.{0,1}.self_attn.o_proj.weight:
+      0: 16x8 = o_proj.weight[:, 0:8]
+      1: 16x8 = o_proj.weight[:, 8:16]
+    model.layers.{0,1}.self_attn.q_norm.weight: 16 = q_norm.weight
+    model.layers.{0,1}.self_attn.qkv_proj.weight:
+      0: 24x16 = q_proj.weight[0:8] + k_proj.weight[0:8] + v_proj.weight[0:8]
+      1: 24x16 = q_proj.weight[8:16] + k_proj.weight[8:16] + v_proj.weight[8:16]
+    model.norm.weight: 16 = norm.weight
+
+vllm-0.32 at tp=2:
+  like: vllm-0.20 tp=2
+  tensors:
+    model.layers.{0,1}.mlp.experts.routed_experts.w13_weight[{0,1,2,3}]:
+      0: 48x16 = gate_proj.weight[0:24] + up_proj.weight[0:24]
+      1: 48x16 = gate_proj.weight[24:48] + up_proj.weight[24:48]
+    model.layers.{0,1}.mlp.experts.routed_experts.w2_weight[{0,1,2,3}]:
+      0: 16x24 = down_proj.weight[:, 0:24]
+      1: 16x24 = down_proj.weight[:, 24:48]
+    model.layers.{0,1}.mlp.experts.w13_weight[{0,1,2,3}]: null
+    model.layers.{0,1}.mlp.experts.w2_weight[{0,1,2,3}]: null
+
+vllm-0.32 at tp=2 pp=2:
+  like: vllm-0.32 tp=2
+  tensors: {}
+  stages:
+    lm_head.weight: 0 1
+    model.embed_tokens.weight: 0 1
+    model.layers.0.: 0
+    model.layers.1.: 1
+    model.norm.weight: 0 1
+
+vllm-0.35, vllm-0.36 at tp=2:
+  like: vllm-0.32 tp=2
+  tensors:
+    model.layers.{0,1}.mlp.experts.gate.weight: 4x16 = gate.weight
+    model.layers.{0,1}.mlp.gate.weight: null
+
+vllm-0.35, vllm-0.36 at tp=2 pp=2:
+  like: vllm-0.35 tp=2
+  tensors: {}
+  stages:
+    lm_head.weight: 1
+    model.embed_tokens.weight: 0
+    model.layers.0.: 0
+    model.layers.1.: 1
+    model.norm.weight: 1

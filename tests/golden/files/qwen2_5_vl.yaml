@@ -60,21 +60,21 @@ megatron at tp=2:
     language_model.decoder.layers.self_attention.linear_qkv.weight[{0,1}]: 64x32 = q_proj.weight[0:16] + k_proj.weight[0:8] + v_proj.weight[0:8] + q_proj.weight[16:32] + k_proj.weight[8:16] + v_proj.weight[8:16]
     language_model.embedding.word_embeddings.weight: 256x32 = embed_tokens.weight + zeros[156]
     language_model.output_layer.weight: 256x32 = lm_head.weight + zeros[156]
+    visual.blocks.0.mlp.down_proj.weight: 48x80 = blocks.0.mlp.down_proj.weight
+    visual.blocks.0.mlp.gate_proj.weight: 80x48 = blocks.0.mlp.gate_proj.weight
+    visual.blocks.0.mlp.up_proj.weight: 80x48 = blocks.0.mlp.up_proj.weight
+    visual.blocks.1.mlp.down_proj.weight: 48x80 = blocks.1.mlp.down_proj.weight
+    visual.blocks.1.mlp.gate_proj.weight: 80x48 = blocks.1.mlp.gate_proj.weight
+    visual.blocks.1.mlp.up_proj.weight: 80x48 = blocks.1.mlp.up_proj.weight
     visual.blocks.{0,1}.attn.proj.bias: 48 = proj.bias
     visual.blocks.{0,1}.attn.proj.weight: 48x48 = proj.weight
     visual.blocks.{0,1}.attn.qkv.bias: 144 = qkv.bias
     visual.blocks.{0,1}.attn.qkv.weight: 144x48 = qkv.weight
     visual.blocks.{0,1}.mlp.down_proj.bias: 48 = down_proj.bias
-    visual.blocks.0.mlp.down_proj.weight: 48x80 = blocks.0.mlp.down_proj.weight
     visual.blocks.{0,1}.mlp.gate_proj.bias: 80 = gate_proj.bias
-    visual.blocks.0.mlp.gate_proj.weight: 80x48 = blocks.0.mlp.gate_proj.weight
     visual.blocks.{0,1}.mlp.up_proj.bias: 80 = up_proj.bias
-    visual.blocks.0.mlp.up_proj.weight: 80x48 = blocks.0.mlp.up_proj.weight
     visual.blocks.{0,1}.norm1.weight: 48 = norm1.weight
     visual.blocks.{0,1}.norm2.weight: 48 = norm2.weight
-    visual.blocks.1.mlp.down_proj.weight: 48x80 = blocks.1.mlp.down_proj.weight
-    visual.blocks.1.mlp.gate_proj.weight: 80x48 = blocks.1.mlp.gate_proj.weight
-    visual.blocks.1.mlp.up_proj.weight: 80x48 = blocks.1.mlp.up_proj.weight
     visual.merger.ln_q.weight: 48 = ln_q.weight
     visual.merger.mlp.0.bias: 192 = 0.bias
     visual.merger.mlp.0.weight: 192x192 = 0.weight
@@ -151,7 +151,7 @@ state_dict:
     model.visual.merger.mlp.2.weight: 16x192 = 2.weight
     model.visual.patch_embed.proj.weight: 48x3x2x2x2 = patch_embed.proj.weight
 
-vllm-0.32, vllm-0.35 at tp=2:
+vllm-0.32, vllm-0.35, vllm-0.36 at tp=2:
   tensors:
     language_model.lm_head.weight:
       0: 64x32 = lm_head.weight[0:64]
@@ -159,19 +159,13 @@ vllm-0.32, vllm-0.35 at tp=2:
     language_model.model.embed_tokens.weight:
       0: 64x32 = embed_tokens.weight[0:64]
       1: 64x32 = embed_tokens.weight[64:100] + zeros[28]
+    language_model.model.layers.{0,1}.input_layernorm.weight: 32 = input_layernorm.weight
     language_model.model.layers.0.mlp.down_proj.weight:
       0: 32x24 = layers.0.mlp.down_proj.weight[:, 0:24]
       1: 32x24 = layers.0.mlp.down_proj.weight[:, 24:48]
     language_model.model.layers.0.mlp.gate_up_proj.weight:
       0: 48x32 = layers.0.mlp.gate_proj.weight[0:24] + layers.0.mlp.up_proj.weight[0:24]
       1: 48x32 = layers.0.mlp.gate_proj.weight[24:48] + layers.0.mlp.up_proj.weight[24:48]
-    language_model.model.layers.1.mlp.down_proj.weight:
-      0: 32x24 = layers.1.mlp.down_proj.weight[:, 0:24]
-      1: 32x24 = layers.1.mlp.down_proj.weight[:, 24:48]
-    language_model.model.layers.1.mlp.gate_up_proj.weight:
-      0: 48x32 = layers.1.mlp.gate_proj.weight[0:24] + layers.1.mlp.up_proj.weight[0:24]
-      1: 48x32 = layers.1.mlp.gate_proj.weight[24:48] + layers.1.mlp.up_proj.weight[24:48]
-    language_model.model.layers.{0,1}.input_layernorm.weight: 32 = input_layernorm.weight
     language_model.model.layers.{0,1}.post_attention_layernorm.weight: 32 = post_attention_layernorm.weight
     language_model.model.layers.{0,1}.self_attn.attn._k_scale: scalar = 1
     language_model.model.layers.{0,1}.self_attn.attn._prob_scale: scalar = 1
@@ -186,19 +180,13 @@ vllm-0.32, vllm-0.35 at tp=2:
     language_model.model.layers.{0,1}.self_attn.qkv_proj.weight:
       0: 32x32 = q_proj.weight[0:16] + k_proj.weight[0:8] + v_proj.weight[0:8]
       1: 32x32 = q_proj.weight[16:32] + k_proj.weight[8:16] + v_proj.weight[8:16]
+    language_model.model.layers.1.mlp.down_proj.weight:
+      0: 32x24 = layers.1.mlp.down_proj.weight[:, 0:24]
+      1: 32x24 = layers.1.mlp.down_proj.weight[:, 24:48]
+    language_model.model.layers.1.mlp.gate_up_proj.weight:
+      0: 48x32 = layers.1.mlp.gate_proj.weight[0:24] + layers.1.mlp.up_proj.weight[0:24]
+      1: 48x32 = layers.1.mlp.gate_proj.weight[24:48] + layers.1.mlp.up_proj.weight[24:48]
     language_model.model.norm.weight: 32 = norm.weight
-    visual.blocks.0.mlp.down_proj.weight:
-      0: 48x40 = blocks.0.mlp.down_proj.weight[:, 0:40]
-      1: 48x40 = blocks.0.mlp.down_proj.weight[:, 40:80]
-    visual.blocks.0.mlp.gate_up_proj.weight:
-      0: 80x48 = blocks.0.mlp.gate_proj.weight[0:40] + blocks.0.mlp.up_proj.weight[0:40]
-      1: 80x48 = blocks.0.mlp.gate_proj.weight[40:80] + blocks.0.mlp.up_proj.weight[40:80]
-    visual.blocks.1.mlp.down_proj.weight:
-      0: 48x40 = blocks.1.mlp.down_proj.weight[:, 0:40]
-      1: 48x40 = blocks.1.mlp.down_proj.weight[:, 40:80]
-    visual.blocks.1.mlp.gate_up_proj.weight:
-      0: 80x48 = blocks.1.mlp.gate_proj.weight[0:40] + blocks.1.mlp.up_proj.weight[0:40]
-      1: 80x48 = blocks.1.mlp.gate_proj.weight[40:80] + blocks.1.mlp.up_proj.weight[40:80]
     visual.blocks.{0,1}.attn.proj.bias: 48 = proj.bias
     visual.blocks.{0,1}.attn.proj.weight:
       0: 48x24 = proj.weight[:, 0:24]
@@ -210,11 +198,23 @@ vllm-0.32, vllm-0.35 at tp=2:
       0: 72x48 = qkv.weight[0:24 48:72 96:120]
       1: 72x48 = qkv.weight[24:48 72:96 120:144]
     visual.blocks.{0,1}.mlp.down_proj.bias: 48 = down_proj.bias
+    visual.blocks.0.mlp.down_proj.weight:
+      0: 48x40 = blocks.0.mlp.down_proj.weight[:, 0:40]
+      1: 48x40 = blocks.0.mlp.down_proj.weight[:, 40:80]
     visual.blocks.{0,1}.mlp.gate_up_proj.bias:
       0: 80 = gate_proj.bias[0:40] + up_proj.bias[0:40]
       1: 80 = gate_proj.bias[40:80] + up_proj.bias[40:80]
+    visual.blocks.0.mlp.gate_up_proj.weight:
+      0: 80x48 = blocks.0.mlp.gate_proj.weight[0:40] + blocks.0.mlp.up_proj.weight[0:40]
+      1: 80x48 = blocks.0.mlp.gate_proj.weight[40:80] + blocks.0.mlp.up_proj.weight[40:80]
     visual.blocks.{0,1}.norm1.weight: 48 = norm1.weight
     visual.blocks.{0,1}.norm2.weight: 48 = norm2.weight
+    visual.blocks.1.mlp.down_proj.weight:
+      0: 48x40 = blocks.1.mlp.down_proj.weight[:, 0:40]
+      1: 48x40 = blocks.1.mlp.down_proj.weight[:, 40:80]
+    visual.blocks.1.mlp.gate_up_proj.weight:
+      0: 80x48 = blocks.1.mlp.gate_proj.weight[0:40] + blocks.1.mlp.up_proj.weight[0:40]
+      1: 80x48 = blocks.1.mlp.gate_proj.weight[40:80] + blocks.1.mlp.up_proj.weight[40:80]
     visual.merger.ln_q.weight: 48 = ln_q.weight
     visual.merger.mlp.0.bias:
       0: 96 = 0.bias[0:96]
@@ -242,7 +242,7 @@ vllm-0.32 at tp=2 pp=2:
     visual.merger.mlp.{0,2}.: 0 1
     visual.patch_embed.proj.weight: 0 1
 
-vllm-0.35 at tp=2 pp=2:
+vllm-0.35, vllm-0.36 at tp=2 pp=2:
   like: vllm-0.32 tp=2
   tensors: {}
   stages:

@@ -155,7 +155,7 @@ vllm-0.32 at tp=2 pp=2:
     model.layers.1.: 1
     model.norm.weight: 0 1
 
-vllm-0.35 at tp=2:
+vllm-0.35, vllm-0.36 at tp=2:
   like: vllm-0.32 tp=2
   tensors:
     model.layers.{0,1}.mlp.experts._shared_experts._layer.down_proj.weight: null
@@ -171,7 +171,7 @@ vllm-0.35 at tp=2:
     model.layers.{0,1}.mlp.experts.gate.weight: 4x16 = gate.weight
     model.layers.{0,1}.mlp.gate.weight: null
 
-vllm-0.35 at tp=2 pp=2:
+vllm-0.35, vllm-0.36 at tp=2 pp=2:
   like: vllm-0.35 tp=2
   tensors: {}
   stages:

@@ -353,7 +353,7 @@ torchtitan:
     vision_encoder.patch_embed.weight: 48x24 = patch_embed.proj.weight
     vision_encoder.pos_embed: 16x48 = pos_embed.weight
 
-vllm-0.32, vllm-0.35 at tp=2:
+vllm-0.32, vllm-0.35, vllm-0.36 at tp=2:
   tensors:
     language_model.lm_head.weight:
       0: 64x16 = lm_head.weight[0:64]
@@ -361,34 +361,7 @@ vllm-0.32, vllm-0.35 at tp=2:
     language_model.model.embed_tokens.weight:
       0: 64x16 = embed_tokens.weight[0:64]
       1: 64x16 = embed_tokens.weight[64:100] + zeros[28]
-    language_model.model.layers.3.self_attn.attn._k_scale: scalar = 1
-    language_model.model.layers.3.self_attn.attn._prob_scale: scalar = 1
-    language_model.model.layers.3.self_attn.attn._q_scale: scalar = 1
-    language_model.model.layers.3.self_attn.attn._v_scale: scalar = 1
-    language_model.model.layers.3.self_attn.k_norm.weight: 8 = k_norm.weight
-    language_model.model.layers.3.self_attn.o_proj.weight:
-      0: 16x16 = o_proj.weight[:, 0:16]
-      1: 16x16 = o_proj.weight[:, 16:32]
-    language_model.model.layers.3.self_attn.q_norm.weight: 8 = q_norm.weight
-    language_model.model.layers.3.self_attn.qkv_proj.weight:
-      0: 48x16 = q_proj.weight[0:32] + k_proj.weight[0:8] + v_proj.weight[0:8]
-      1: 48x16 = q_proj.weight[32:64] + k_proj.weight[8:16] + v_proj.weight[8:16]
     language_model.model.layers.{0,1,2,3}.input_layernorm.weight: 16 = input_layernorm.weight
-    language_model.model.layers.{0,1,2,3}.mlp.experts._shared_experts._layer.down_proj.weight:
-      0: 16x10 = shared_expert.down_proj.weight[:, 0:10]
-      1: 16x10 = shared_expert.down_proj.weight[:, 10:20]
-    language_model.model.layers.{0,1,2,3}.mlp.experts._shared_experts._layer.expert_gate.weight: 1x16 = shared_expert_gate.weight
-    language_model.model.layers.{0,1,2,3}.mlp.experts._shared_experts._layer.gate_up_proj.weight:
-      0: 20x16 = shared_expert.gate_proj.weight[0:10] + shared_expert.up_proj.weight[0:10]
-      1: 20x16 = shared_expert.gate_proj.weight[10:20] + shared_expert.up_proj.weight[10:20]
-    language_model.model.layers.{0,1,2,3}.mlp.experts.gate.weight: 4x16 = gate.weight
-    language_model.model.layers.{0,1,2,3}.mlp.experts.routed_experts.w13_weight[{0,1,2,3}]:
-      0: 12x16 = gate_proj.weight[0:6] + up_proj.weight[0:6]
-      1: 12x16 = gate_proj.weight[6:12] + up_proj.weight[6:12]
-    language_model.model.layers.{0,1,2,3}.mlp.experts.routed_experts.w2_weight[{0,1,2,3}]:
-      0: 16x6 = down_proj.weight[:, 0:6]
-      1: 16x6 = down_proj.weight[:, 6:12]
-    language_model.model.layers.{0,1,2,3}.post_attention_layernorm.weight: 16 = post_attention_layernorm.weight
     language_model.model.layers.{0,1,2}.linear_attn.A_log:
       0: 2 = linear_attn.A_log[0 1]
       1: 2 = linear_attn.A_log[2 3]
@@ -408,6 +381,33 @@ vllm-0.32, vllm-0.35 at tp=2:
     language_model.model.layers.{0,1,2}.linear_attn.out_proj.weight:
       0: 16x24 = out_proj.weight[:, 0:24]
       1: 16x24 = out_proj.weight[:, 24:48]
+    language_model.model.layers.{0,1,2,3}.mlp.experts._shared_experts._layer.down_proj.weight:
+      0: 16x10 = shared_expert.down_proj.weight[:, 0:10]
+      1: 16x10 = shared_expert.down_proj.weight[:, 10:20]
+    language_model.model.layers.{0,1,2,3}.mlp.experts._shared_experts._layer.expert_gate.weight: 1x16 = shared_expert_gate.weight
+    language_model.model.layers.{0,1,2,3}.mlp.experts._shared_experts._layer.gate_up_proj.weight:
+      0: 20x16 = shared_expert.gate_proj.weight[0:10] + shared_expert.up_proj.weight[0:10]
+      1: 20x16 = shared_expert.gate_proj.weight[10:20] + shared_expert.up_proj.weight[10:20]
+    language_model.model.layers.{0,1,2,3}.mlp.experts.gate.weight: 4x16 = gate.weight
+    language_model.model.layers.{0,1,2,3}.mlp.experts.routed_experts.w13_weight[{0,1,2,3}]:
+      0: 12x16 = gate_proj.weight[0:6] + up_proj.weight[0:6]
+      1: 12x16 = gate_proj.weight[6:12] + up_proj.weight[6:12]
+    language_model.model.layers.{0,1,2,3}.mlp.experts.routed_experts.w2_weight[{0,1,2,3}]:
+      0: 16x6 = down_proj.weight[:, 0:6]
+      1: 16x6 = down_proj.weight[:, 6:12]
+    language_model.model.layers.{0,1,2,3}.post_attention_layernorm.weight: 16 = post_attention_layernorm.weight
+    language_model.model.layers.3.self_attn.attn._k_scale: scalar = 1
+    language_model.model.layers.3.self_attn.attn._prob_scale: scalar = 1
+    language_model.model.layers.3.self_attn.attn._q_scale: scalar = 1
+    language_model.model.layers.3.self_attn.attn._v_scale: scalar = 1
+    language_model.model.layers.3.self_attn.k_norm.weight: 8 = k_norm.weight
+    language_model.model.layers.3.self_attn.o_proj.weight:
+      0: 16x16 = o_proj.weight[:, 0:16]
+      1: 16x16 = o_proj.weight[:, 16:32]
+    language_model.model.layers.3.self_attn.q_norm.weight: 8 = q_norm.weight
+    language_model.model.layers.3.self_attn.qkv_proj.weight:
+      0: 48x16 = q_proj.weight[0:32] + k_proj.weight[0:8] + v_proj.weight[0:8]
+      1: 48x16 = q_proj.weight[32:64] + k_proj.weight[8:16] + v_proj.weight[8:16]
     language_model.model.norm.weight: 16 = language_model.norm.weight
     visual.blocks.{0,1}.attn.proj.bias: 48 = proj.bias
     visual.blocks.{0,1}.attn.proj.weight:
@@ -469,7 +469,7 @@ vllm-0.32 at tp=2 pp=2:
     visual.patch_embed.proj.weight: 0 1
     visual.pos_embed.weight: 0 1
 
-vllm-0.35 at tp=2 pp=2:
+vllm-0.35, vllm-0.36 at tp=2 pp=2:
   like: vllm-0.32 tp=2
   tensors: {}
   stages:

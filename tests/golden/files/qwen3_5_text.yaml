@@ -33,7 +33,7 @@ transformers:
   model.layers.3.self_attn.v_proj.weight: 16x16
   model.norm.weight: 16
 
-vllm-0.32, vllm-0.35 at tp=2:
+vllm-0.32, vllm-0.35, vllm-0.36 at tp=2:
   tensors:
     lm_head.weight:
       0: 64x16 = lm_head.weight[0:64]
@@ -92,7 +92,7 @@ vllm-0.32 at tp=2 pp=2:
     model.layers.{2,3}.: 1
     model.norm.weight: 1
 
-vllm-0.35 at tp=2 pp=2:
+vllm-0.35, vllm-0.36 at tp=2 pp=2:
   like: vllm-0.32 tp=2
   tensors: {}
   stages:

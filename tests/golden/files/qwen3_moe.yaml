@@ -190,7 +190,7 @@ vllm-0.20 at tp=4:
       2: 18x16 = q_proj.weight[12:18] + k_proj.weight[6:12] + v_proj.weight[6:12]
       3: 18x16 = q_proj.weight[18:24] + k_proj.weight[6:12] + v_proj.weight[6:12]
 
-vllm-0.32, vllm-0.35 at tp=2:
+vllm-0.32, vllm-0.35, vllm-0.36 at tp=2:
   like: vllm-0.20 tp=2
   tensors:
     model.layers.{0,1}.mlp.experts.gate.weight: 4x16 = gate.weight
@@ -214,7 +214,7 @@ vllm-0.32 at tp=2 pp=2:
     model.layers.1.: 1
     model.norm.weight: 0 1
 
-vllm-0.32, vllm-0.35 at tp=4:
+vllm-0.32, vllm-0.35, vllm-0.36 at tp=4:
   like: vllm-0.20 tp=4
   tensors:
     model.layers.{0,1}.mlp.experts.gate.weight: 4x16 = gate.weight
@@ -232,7 +232,7 @@ vllm-0.32, vllm-0.35 at tp=4:
     model.layers.{0,1}.mlp.experts.w2_weight[{0,1,2,3}]: null
     model.layers.{0,1}.mlp.gate.weight: null
 
-vllm-0.35 at tp=2 pp=2:
+vllm-0.35, vllm-0.36 at tp=2 pp=2:
   like: vllm-0.32 tp=2
   tensors: {}
   stages:

@@ -40,13 +40,6 @@ transformers:
 megatron at tp=2 ep=2:
   tensors:
     decoder.final_layernorm.weight: 16 = model.norm.weight
-    decoder.layers.{0,1}.mlp.experts.experts.linear_fc1.weight[{0,1,2,3}]: 24x16 = gate_proj.weight + up_proj.weight
-    decoder.layers.{0,1}.mlp.experts.experts.linear_fc2.weight[{0,1,2,3}]: 16x12 = down_proj.weight
-    decoder.layers.{0,1}.mlp.router.weight: 4x16 = gate.weight
-    decoder.layers.{0,1}.mlp.shared_experts.gate_weight: 1x16 = shared_expert_gate.weight
-    decoder.layers.{0,1}.mlp.shared_experts.linear_fc1.weight: 40x16 = shared_expert.gate_proj.weight + shared_expert.up_proj.weight
-    decoder.layers.{0,1}.mlp.shared_experts.linear_fc2.weight: 16x20 = shared_expert.down_proj.weight
-    decoder.layers.{0,1}.pre_mlp_layernorm.weight: 16 = post_attention_layernorm.weight
     decoder.layers.0.self_attention.A_log: 4 = linear_attn.A_log
     decoder.layers.0.self_attention.conv1d.weight.key: 20x1x4 = conv1d.weight[20:40]
     decoder.layers.0.self_attention.conv1d.weight.query: 20x1x4 = conv1d.weight[0:20]
@@ -66,6 +59,13 @@ megatron at tp=2 ep=2:
     decoder.layers.1.self_attention.linear_qkv.layer_norm_weight: 16 = input_layernorm.weight
     decoder.layers.1.self_attention.linear_qkv.weight: 96x16 = q_proj.weight[0:8 16:24 8:16 24:32] + k_proj.weight[0:8] + v_proj.weight[0:8] + q_proj.weight[32:40 48:56 40:48 56:64] + k_proj.weight[8:16] + v_proj.weight[8:16]
     decoder.layers.1.self_attention.q_layernorm.weight: 8 = q_norm.weight
+    decoder.layers.{0,1}.mlp.experts.experts.linear_fc1.weight[{0,1,2,3}]: 24x16 = gate_proj.weight + up_proj.weight
+    decoder.layers.{0,1}.mlp.experts.experts.linear_fc2.weight[{0,1,2,3}]: 16x12 = down_proj.weight
+    decoder.layers.{0,1}.mlp.router.weight: 4x16 = gate.weight
+    decoder.layers.{0,1}.mlp.shared_experts.gate_weight: 1x16 = shared_expert_gate.weight
+    decoder.layers.{0,1}.mlp.shared_experts.linear_fc1.weight: 40x16 = shared_expert.gate_proj.weight + shared_expert.up_proj.weight
+    decoder.layers.{0,1}.mlp.shared_experts.linear_fc2.weight: 16x20 = shared_expert.down_proj.weight
+    decoder.layers.{0,1}.pre_mlp_layernorm.weight: 16 = post_attention_layernorm.weight
     embedding.word_embeddings.weight: 256x16 = embed_tokens.weight + zeros[156]
     output_layer.weight: 256x16 = lm_head.weight + zeros[156]
   chunks:
@@ -135,6 +135,7 @@ vllm-0.20 at tp=2:
     model.embed_tokens.weight:
       0: 64x16 = embed_tokens.weight[0:64]
       1: 64x16 = embed_tokens.weight[64:100] + zeros[28]
+    model.layers.{0,1}.input_layernorm.weight: 16 = input_layernorm.weight
     model.layers.0.linear_attn.A_log:
       0: 2 = linear_attn.A_log[0 1]
       1: 2 = linear_attn.A_log[2 3]
@@ -154,19 +155,6 @@ vllm-0.20 at tp=2:
     model.layers.0.linear_attn.out_proj.weight:
       0: 16x24 = out_proj.weight[:, 0:24]
       1: 16x24 = out_proj.weight[:, 24:48]
-    model.layers.1.self_attn.attn._k_scale: scalar = 1
-    model.layers.1.self_attn.attn._prob_scale: scalar = 1
-    model.layers.1.self_attn.attn._q_scale: scalar = 1
-    model.layers.1.self_attn.attn._v_scale: scalar = 1
-    model.layers.1.self_attn.k_norm.weight: 8 = k_norm.weight
-    model.layers.1.self_attn.o_proj.weight:
-      0: 16x16 = o_proj.weight[:, 0:16]
-      1: 16x16 = o_proj.weight[:, 16:32]
-    model.layers.1.self_attn.q_norm.weight: 8 = q_norm.weight
-    model.layers.1.self_attn.qkv_proj.weight:
-      0: 48x16 = q_proj.weight[0:32] + k_proj.weight[0:8] + v_proj.weight[0:8]
-      1: 48x16 = q_proj.weight[32:64] + k_proj.weight[8:16] + v_proj.weight[8:16]
-    model.layers.{0,1}.input_layernorm.weight: 16 = input_layernorm.weight
     model.layers.{0,1}.mlp.experts.w13_weight[{0,1,2,3}]:
       0: 12x16 = gate_proj.weight[0:6] + up_proj.weight[0:6]
       1: 12x16 = gate_proj.weight[6:12] + up_proj.weight[6:12]
@@ -182,9 +170,21 @@ vllm-0.20 at tp=2:
       0: 20x16 = shared_expert.gate_proj.weight[0:10] + shared_expert.up_proj.weight[0:10]
       1: 20x16 = shared_expert.gate_proj.weight[10:20] + shared_expert.up_proj.weight[10:20]
     model.layers.{0,1}.post_attention_layernorm.weight: 16 = post_attention_layernorm.weight
+    model.layers.1.self_attn.attn._k_scale: scalar = 1
+    model.layers.1.self_attn.attn._prob_scale: scalar = 1
+    model.layers.1.self_attn.attn._q_scale: scalar = 1
+    model.layers.1.self_attn.attn._v_scale: scalar = 1
+    model.layers.1.self_attn.k_norm.weight: 8 = k_norm.weight
+    model.layers.1.self_attn.o_proj.weight:
+      0: 16x16 = o_proj.weight[:, 0:16]
+      1: 16x16 = o_proj.weight[:, 16:32]
+    model.layers.1.self_attn.q_norm.weight: 8 = q_norm.weight
+    model.layers.1.self_attn.qkv_proj.weight:
+      0: 48x16 = q_proj.weight[0:32] + k_proj.weight[0:8] + v_proj.weight[0:8]
+      1: 48x16 = q_proj.weight[32:64] + k_proj.weight[8:16] + v_proj.weight[8:16]
     model.norm.weight: 16 = model.norm.weight
 
-vllm-0.32, vllm-0.35 at tp=2:
+vllm-0.32, vllm-0.35, vllm-0.36 at tp=2:
   like: vllm-0.20 tp=2
   tensors:
     model.layers.{0,1}.mlp.experts._shared_experts._layer.down_proj.weight:
@@ -218,7 +218,7 @@ vllm-0.32 at tp=2 pp=2:
     model.layers.1.: 1
     model.norm.weight: 1
 
-vllm-0.35 at tp=2 pp=2:
+vllm-0.35, vllm-0.36 at tp=2 pp=2:
   like: vllm-0.32 tp=2
   tensors: {}
   stages:

@@ -142,7 +142,7 @@ megatron at tp=2 ep=2:
     vision_model.patch_embed.proj.weight: 1x1x1x1x1
     vision_model.pos_embed.weight: 1x1
 
-vllm-0.32, vllm-0.35 at tp=2:
+vllm-0.32, vllm-0.35, vllm-0.36 at tp=2:
   tensors:
     language_model.lm_head.weight:
       0: 64x16 = lm_head.weight[0:64]
@@ -172,26 +172,6 @@ vllm-0.32, vllm-0.35 at tp=2:
       0: 32x16 = q_proj.weight[0:16] + k_proj.weight[0:8] + v_proj.weight[0:8]
       1: 32x16 = q_proj.weight[16:32] + k_proj.weight[8:16] + v_proj.weight[8:16]
     language_model.model.norm.weight: 16 = language_model.norm.weight
-    visual.blocks.0.mlp.linear_fc1.bias:
-      0: 40 = mlp.linear_fc1.bias[0:40]
-      1: 40 = mlp.linear_fc1.bias[40:80]
-    visual.blocks.0.mlp.linear_fc1.weight:
-      0: 40x48 = mlp.linear_fc1.weight[0:40]
-      1: 40x48 = mlp.linear_fc1.weight[40:80]
-    visual.blocks.0.mlp.linear_fc2.bias: 48 = mlp.linear_fc2.bias
-    visual.blocks.0.mlp.linear_fc2.weight:
-      0: 48x40 = mlp.linear_fc2.weight[:, 0:40]
-      1: 48x40 = mlp.linear_fc2.weight[:, 40:80]
-    visual.blocks.1.mlp.linear_fc1.bias:
-      0: 40 = linear_fc1.bias[0:40]
-      1: 40 = linear_fc1.bias[40:80]
-    visual.blocks.1.mlp.linear_fc1.weight:
-      0: 40x48 = linear_fc1.weight[0:40]
-      1: 40x48 = linear_fc1.weight[40:80]
-    visual.blocks.1.mlp.linear_fc2.bias: 48 = linear_fc2.bias
-    visual.blocks.1.mlp.linear_fc2.weight:
-      0: 48x40 = linear_fc2.weight[:, 0:40]
-      1: 48x40 = linear_fc2.weight[:, 40:80]
     visual.blocks.{0,1}.attn.proj.bias: 48 = proj.bias
     visual.blocks.{0,1}.attn.proj.weight:
       0: 48x24 = proj.weight[:, 0:24]
@@ -202,10 +182,30 @@ vllm-0.32, vllm-0.35 at tp=2:
     visual.blocks.{0,1}.attn.qkv.weight:
       0: 72x48 = qkv.weight[0:24 48:72 96:120]
       1: 72x48 = qkv.weight[24:48 72:96 120:144]
+    visual.blocks.0.mlp.linear_fc1.bias:
+      0: 40 = mlp.linear_fc1.bias[0:40]
+      1: 40 = mlp.linear_fc1.bias[40:80]
+    visual.blocks.0.mlp.linear_fc1.weight:
+      0: 40x48 = mlp.linear_fc1.weight[0:40]
+      1: 40x48 = mlp.linear_fc1.weight[40:80]
+    visual.blocks.0.mlp.linear_fc2.bias: 48 = mlp.linear_fc2.bias
+    visual.blocks.0.mlp.linear_fc2.weight:
+      0: 48x40 = mlp.linear_fc2.weight[:, 0:40]
+      1: 48x40 = mlp.linear_fc2.weight[:, 40:80]
     visual.blocks.{0,1}.norm1.bias: 48 = norm1.bias
     visual.blocks.{0,1}.norm1.weight: 48 = norm1.weight
     visual.blocks.{0,1}.norm2.bias: 48 = norm2.bias
     visual.blocks.{0,1}.norm2.weight: 48 = norm2.weight
+    visual.blocks.1.mlp.linear_fc1.bias:
+      0: 40 = linear_fc1.bias[0:40]
+      1: 40 = linear_fc1.bias[40:80]
+    visual.blocks.1.mlp.linear_fc1.weight:
+      0: 40x48 = linear_fc1.weight[0:40]
+      1: 40x48 = linear_fc1.weight[40:80]
+    visual.blocks.1.mlp.linear_fc2.bias: 48 = linear_fc2.bias
+    visual.blocks.1.mlp.linear_fc2.weight:
+      0: 48x40 = linear_fc2.weight[:, 0:40]
+      1: 48x40 = linear_fc2.weight[:, 40:80]
     visual.deepstack_merger_list.0.linear_fc1.bias:
       0: 96 = 0.linear_fc1.bias[0:96]
       1: 96 = 0.linear_fc1.bias[96:192]
@@ -255,7 +255,7 @@ vllm-0.32 at tp=2 pp=2:
     visual.patch_embed.proj.weight: 0 1
     visual.pos_embed.weight: 0 1
 
-vllm-0.35 at tp=2 pp=2:
+vllm-0.35, vllm-0.36 at tp=2 pp=2:
   like: vllm-0.32 tp=2
   tensors: {}
   stages:

@@ -13,6 +13,17 @@ from tests.support.tensors import load_whole, save_file
 
 CASES = yaml.safe_load(Path(__file__).with_name("cases.yaml").read_text())
 COMMON, PUBLISHED = CASES.pop("_all"), CASES.pop("_published")
+CONFIGS, FOR_VLLM = CASES.pop("_configs"), CASES.pop("_for_vllm")
+
+
+def edit_config(folder, changes):
+    def merged(config, changes):
+        for key, new in changes.items():
+            config[key] = merged(config.get(key, {}), new) if isinstance(new, dict) else new
+        return {key: config[key] for key in config if changes.get(key, True) is not None}
+
+    file = folder / "config.json"
+    file.write_text(json.dumps(merged(json.loads(file.read_text()), changes)))
 
 
 def save_model(case, folder, **others):
@@ -32,6 +43,7 @@ def save_model(case, folder, **others):
         shapes = {name.replace(old, new): shape for name, shape in shapes.items()}
     weights = traceable(shapes)
     save_file(folder / "model.safetensors", weights, {"format": "pt"})
+    edit_config(folder, CONFIGS.get(case, {}))
     written = json.loads((folder / "config.json").read_text())
     del written["transformers_version"]
     return written, weights

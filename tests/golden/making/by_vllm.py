@@ -1,22 +1,24 @@
 """vLLM loads transformers' files by its own rules, and saves what each rank then holds."""
 
-import json
 import shutil
 from collections import defaultdict
 from pathlib import Path
 
+from tests.golden.making.by_transformers import FOR_VLLM, edit_config
 from tests.golden.making.tracing import folded
 from tests.golden.notation import module_of, options_of
 from tests.support import vllm
 from tests.support.tensors import load_whole, save_file
 
 DEGREES = ["tp=2", "tp=2 pp=2"]
+# Its stages save different layers under the same keys.
+WITHOUT_STAGES = ["glm5_next"]
 WITH_REPEATED_HEADS = ["llama", "phi3", "olmoe", "minimax_m2", "qwen3_moe"]
 
 
 def saves(models, scratch):
     """Yield each case, the run, the tensors of its ranks or why there are none, and the stages."""
-    models = {case: as_vllm_reads(model) for case, model in models.items()}
+    models = {case: as_vllm_reads(case, model) for case, model in models.items()}
     for release in vllm.RELEASES:
         jobs = {}
         for case, model in models.items():
@@ -24,23 +26,27 @@ def saves(models, scratch):
                 options = options_of(run := f"vllm-{release} {degrees}")
                 del options["to"]
                 # Release 0.20 gives the files of all stages the same names.
-                if release != "0.20" or "pp" not in options:
+                if "pp" not in options or (release != "0.20" and case not in WITHOUT_STAGES):
                     jobs[case, run] = vllm.job(model, scratch / case / run, **options)
         vllm.run(release, list(jobs.values()), scratch)
         for (case, run), job in jobs.items():
             if failure := vllm.failure(job["saved"]):
                 yield case, run, failure, {}
             else:
-                yield case, run, *_by_tensor_rank(vllm.ranks_in(job["saved"]), job["tp"])
+                ranks = vllm.ranks_in(job["saved"])
+                ranks = [vllm.comparable(rank, load_whole(job["model"])) for rank in ranks]
+                yield case, run, *_by_tensor_rank(ranks, job["tp"])
 
 
-def as_vllm_reads(model):
-    """It takes Qwen3-VL's experts only as they are published: transposed from transformers' way."""
-    if json.loads((model / "config.json").read_text())["model_type"] != "qwen3_vl_moe":
-        return model
-    copy, tensors = shutil.copytree(model, f"{model}-published"), load_whole(model)
-    experts = {name: tensors[name].swapaxes(1, 2) for name in tensors if ".experts." in name}
-    return save_file(Path(copy, "model.safetensors"), tensors | experts, {"format": "pt"}).parent
+def as_vllm_reads(case, model):
+    """Return a copy as its makers publish it, where vLLM does not take what transformers saves."""
+    copy = Path(shutil.copytree(model, f"{model}.for-vllm"))
+    edit_config(copy, FOR_VLLM.get(case, {}))
+    if case == "qwen3_vl_moe":
+        tensors = load_whole(model)
+        experts = {name: tensors[name].swapaxes(1, 2) for name in tensors if ".experts." in name}
+        save_file(copy / "model.safetensors", tensors | experts, {"format": "pt"})
+    return copy
 
 
 def _by_tensor_rank(ranks, tp):

@@ -8,6 +8,7 @@ import numpy as np
 
 from tests.golden.notation import JOINS, held_by, meant
 from tests.support.tensors import assert_same_bits
+from tests.support.vllm import decay
 
 
 class UntraceableError(Exception):
@@ -85,6 +86,10 @@ class Tracer:
             return {key: f"{shape_text(array.shape)} = {content}"}
         if array.ndim == 1 and (content := self._content(key, array + 1)):
             return {key: f"{shape_text(array.shape)} = {content} - 1"}
+        if key.endswith(".A"):
+            found = abs(array[:, None] - decay(self._sorted)).argmin(1)
+            content = self._content(key, self._sorted[found])
+            return {key: f"{shape_text(array.shape)} = -exp {content}"}
         if array.ndim < 2:
             raise UntraceableError(f"{key} has values that the model lacks: {array}")
         parts = [self._slices(f"{key}[{n}]", part) for n, part in enumerate(array)]

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Makes .venv-vllm: the Python files of three official wheels of vLLM, and what they import beyond
+# Makes .venv-vllm: the Python files of four official wheels of vLLM, and what they import beyond
 # the interop environment. Their own pins would bring a torch for GPUs. Run it from the root.
 set -eu
 environment=.venv-vllm
@@ -17,7 +17,7 @@ $python -m pip install --quiet --no-deps --no-compile apache-tvm-ffi==0.1.11 bla
     sentencepiece==0.2.3 sniffio==1.3.1 starlette==1.11.2 tiktoken==0.14.0 uvloop==0.24.0 \
     xgrammar==0.2.9
 
-for version in 0.20.2 0.32.0 0.35.0; do
+for version in 0.20.2 0.32.0 0.35.0 0.36.0; do
     folder=$environment/releases/${version%.*}
     rm -rf "$folder"
     $python -m pip download --quiet --no-deps --only-binary :all: --dest "$folder" vllm==$version

@@ -5,6 +5,7 @@ If it fails, the traceback is left there instead. No kernel runs, so the wheel's
 """
 
 import json
+import os
 import shutil
 import sys
 import tempfile
@@ -12,7 +13,7 @@ import traceback
 from importlib import import_module
 from itertools import groupby
 from pathlib import Path
-from unittest.mock import MagicMock
+from unittest.mock import MagicMock, patch
 
 import torch
 import vllm.platforms
@@ -32,8 +33,10 @@ from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.model_executor.models import registry
 from vllm.model_executor.models import utils as model_utils
 from vllm.platforms import current_platform
+from vllm.platforms.interface import DeviceCapability
 
 PART_BYTES = 20_000
+SETTINGS = ("scoring_func", "is_neox_style", "rotary_dim", "llama_4_scaling_beta")
 
 
 def without_kernels():
@@ -48,9 +51,7 @@ def without_kernels():
     latent.get_impl_cls()().dcp_world_size = 1
     mla_attention.get_attn_backend = lambda *_, **__: latent
     mla_attention.get_mla_prefill_backend = MagicMock()
-    # Only the processors of images call it, and its wheels do not match a torch for CPUs.
-    for module in ("", ".io", ".transforms", ".transforms.v2", ".transforms.functional"):
-        sys.modules[f"torchvision{module}"] = MagicMock()
+    torch.cuda.Stream = torch.cuda.Event = MagicMock
     # Left alone, vLLM would import itself again in a new process for every architecture.
     registry._run_in_subprocess = lambda call: call()
     for kernel in ("gelu_tanh_and_mul", "gelu_and_mul", "gelu_new", "gelu_fast", "gelu_quick"):
@@ -58,9 +59,20 @@ def without_kernels():
             setattr(torch.ops._C, kernel, None)
 
 
+def without_image_processors():
+    """They own no tensor, and need torchvision, whose wheels do not match a torch for CPUs."""
+    for module in ("", ".io", ".transforms", ".transforms.v2", ".transforms.functional"):
+        sys.modules[f"torchvision{module}"] = MagicMock()
+    import_module("vllm.config.model").processor_has_attr = lambda *_, **__: False
+    # Release 0.20 imports them from a transformers that is older than ours.
+    pixtral = import_module("transformers.models.pixtral.modeling_pixtral")
+    pixtral.PixtralRotaryEmbedding = lambda config, _: pixtral.PixtralVisionRotaryEmbedding(config)
+    pixtral.position_ids_in_meshgrid = None
+
+
 def as_on_an_nvidia_gpu():
     """A few models have modules of their own there, with other keys than those for a CPU."""
-    for name in ("deepseek_v32", "qwen3_5"):
+    for name in ("deepseek_v32", "deepseek_v4", "qwen3_5"):
         if Path(vllm.__file__).parent.joinpath("models", name, "nvidia").is_dir():
             entry, own = (
                 import_module(f"vllm.models.{name}{end}") for end in ("", ".nvidia.model")
@@ -68,6 +80,11 @@ def as_on_an_nvidia_gpu():
             vars(entry).update({key: vars(own)[key] for key in vars(own).keys() & entry.__all__})
             if name == "deepseek_v32":
                 entry.GlmMoeDsaForCausalLM = own.DeepseekV32ForCausalLM
+    platform = type(current_platform)
+    platform.get_device_capability = lambda *_, **__: DeviceCapability(9, 0)
+    # Experts without a gate are refused on a CPU, by the layer itself and before any kernel.
+    askers = ("fused_moe/layer.py", "fused_moe/config.py")
+    platform.is_cuda_alike = lambda _: sys._getframe(1).f_code.co_filename.endswith(askers)
 
 
 def engine_config(job):
@@ -89,13 +106,35 @@ def load_and_save(job, config):
     model_utils._model_to_pp_missing_layer_names.clear()
     with set_current_vllm_config(config):
         model = initialize_model(vllm_config=config)
+        for name, parameter in model.named_parameters():
+            if name.endswith(("w13_weight", "w2_weight")):  # 0.32 does not fill their padding.
+                parameter.data.zero_()
+            if parameter.dtype == torch.bfloat16:  # The tests' values would not survive that.
+                parameter.data = parameter.data.float()
         get_model_loader(config.load_config).load_weights(model, config.model_config)
     ShardedStateLoader.save_model(model, job["saved"], max_size=PART_BYTES)
+    if torch.distributed.get_rank() == 0:
+        Path(job["saved"], "settings.txt").write_text(json.dumps(settings_of(model)))
+
+
+def settings_of(model):
+    """Return what modules took from the config, and that no tensor shows."""
+    found = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        for owner in (module, getattr(module, "router", None)):
+            values = {key: getattr(owner, key, None) for key in SETTINGS}
+            found |= {
+                f"{name}.{key}": value
+                for key, value in values.items()
+                if isinstance(value, str | int | float)
+            }
+    return found
 
 
 def attempt(job, action, *arguments):
     try:
-        return action(job, *arguments)
+        with patch.dict(os.environ):  # A model may switch a kind of attention off there.
+            return action(job, *arguments)
     except Exception:
         Path(job["saved"], "failure.txt").write_text(traceback.format_exc())
 
@@ -120,6 +159,7 @@ def degrees(job):
 
 def main(jobs):
     without_kernels()
+    without_image_processors()
     as_on_an_nvidia_gpu()
     for job in jobs:
         Path(job["saved"]).mkdir(parents=True)

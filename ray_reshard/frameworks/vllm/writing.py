@@ -1,19 +1,30 @@
 """From a model's parameters to the tensors of vLLM's own modules, on the ranks that hold them."""
 
 import logging
-import struct
 from dataclasses import replace
 from functools import cache, partial
 
 from ray_reshard.core.checkpoint import Checkpoint
-from ray_reshard.core.dtypes import BY_NAME
 from ray_reshard.core.errors import LayoutError, UnsupportedError, UsageError, some_names
-from ray_reshard.core.sources import MemorySource
+from ray_reshard.core.placement import Placement
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.frameworks.framework import Request
-from ray_reshard.frameworks.vllm import BLOCKS, OLDEST, RELEASES, cuts
-from ray_reshard.frameworks.vllm.cuts import Stages
-from ray_reshard.frameworks.vllm.keys import Release, is_for_drafts, stored_fused
+from ray_reshard.frameworks.vllm import BLOCKS, NEWEST, OLDEST, RELEASES
+from ray_reshard.frameworks.vllm.files import DECAY, DECAY_LOG, decay_of, scale_of_one
+from ray_reshard.frameworks.vllm.keys import (
+    EXPERT_NUMBERS,
+    PAD_TO,
+    SUMMED,
+    Release,
+    Stages,
+    is_for_drafts,
+    mesh_of,
+    placed,
+    side_by_side,
+    stages_of,
+    stored_fused,
+    with_zeros_beside,
+)
 from ray_reshard.mapping import block_map
 from ray_reshard.mapping.parameters import to_framework, without_blocks
 from ray_reshard.model.bind import Weights
@@ -43,16 +54,25 @@ def accept(weights: Weights, request: Request) -> None:
         )
     for axis in (axis for axis in ("ep", "fsdp") if request.degrees.get(axis, 1) > 1):
         raise _refusal(f"its files tell tensor and pipeline ranks apart, and not --{axis}")
-    _release(model, request).require_possible(checkpoint.url)
+    release = _release(model, request)
+    working = [each.name for each in _releases(model, request) if not each.obstacle()]
+    way = f"It works with --to {' or '.join(working)}, and with --to hf." if working else None
+    release.require_possible(checkpoint.url, way)
+
+
+def _releases(model: Model, request: Request) -> list[Release]:
+    """Return the tested releases that have files for these degrees, the oldest first."""
+    mesh = mesh_of(*(request.degrees.get(axis, 1) for axis in ("tp", "pp")))
+    return [Release(model, name, mesh) for name in [*RELEASES]["pp" in mesh.names :]]
 
 
 def _release(model: Model, request: Request) -> Release:
     """With none named, take the oldest that can serve the model at these degrees."""
-    named, stages = request.writer.name, request.degrees.get("pp", 1)
-    if stages > 1 and named == OLDEST:
+    named, releases = request.writer.name, _releases(model, request)
+    if named == OLDEST != releases[0].name:
         raise _refusal("0.20 names the files of all stages alike, so --pp needs --to vllm-0.32")
-    names = [named] if named in RELEASES else [n for n in RELEASES if n != OLDEST or stages == 1]
-    releases = [Release(model, name, stages) for name in names]
+    if named != "vllm":
+        return Release(model, named, releases[0].mesh)
     return next((release for release in releases if not release.obstacle()), releases[-1])
 
 
@@ -66,11 +86,12 @@ def exported(weights: Weights, request: Request) -> Weights:
     release, checkpoint = _release(model, request), apply(weights.checkpoint, _COMPUTED)
     if release.has("nests_tower"):
         checkpoint = _as_nested_tower(checkpoint)
-        release = Release(model := model_of(model.family, model.config, checkpoint), release.name)
+        model = model_of(model.family, model.config, checkpoint)
+        release = Release(model, release.name, release.mesh)
     checkpoint = without_blocks(model, checkpoint, is_for_drafts, _DRAFTS)
     _require_plain(model, checkpoint)
     to_cut = without_blocks(model, checkpoint, release.is_kept, "")
-    ModelLayouts(Places.of(model, to_cut), to_cut, pad_to=cuts.PAD_TO).check(request.degrees)
+    ModelLayouts(Places.of(model, to_cut), to_cut, pad_to=PAD_TO).check(request.degrees)
     checkpoint = with_branches(model, checkpoint, fused=stored_fused(model))
     unused = {name: _UNUSED for name in release.unused() if name in checkpoint.tensors}
     checkpoint = to_framework(release, replace(checkpoint, skipped=checkpoint.skipped | unused))
@@ -100,6 +121,7 @@ def _require_plain(model: Model, checkpoint: Checkpoint) -> None:
         name
         for name, tensor in checkpoint.tensors.items()
         if tensor.dtype.size == 1 or not tensor.dtype.is_float or is_scale(name)
+        if not name.endswith(EXPERT_NUMBERS)
     ]
     if quantised or (checkpoint.config or {}).get("quantization_config"):
         what = some_names(quantised) or "quantization_config"
@@ -117,36 +139,55 @@ def _is_of_another_class(model: Model, name: str) -> bool:
 
 
 def _announce(release: Release, request: Request) -> None:
-    if release.name != request.writer.name:
-        others = ", ".join(name for name in RELEASES if name != release.name)
-        log.warning("The files are for %s. For other releases, --to takes %s.", release, others)
+    if release.name not in RELEASES:
+        log.warning(
+            "Unchecked: %s is untested, so the files are those for %s, the newest that is tested. "
+            "--to hf works with every release.",
+            *(release, NEWEST.replace("vllm-", "vLLM ")),
+        )
+    elif release.name != request.writer.name:
+        others = [each for each in _releases(release.model, request) if each.name != release.name]
+        others = [each for each in others if not each.obstacle()]
+        misled = [str(each) for each in others if release.cut_otherwise(each, release.keys)]
+        log.warning(
+            "Unchecked: the files are for %s, since --to names no release.%s%s",
+            release,
+            f" {' and '.join(misled)} would load them and compute wrongly." * bool(misled),
+            f" For another, give --to {' or '.join(each.name for each in others)}." * bool(others),
+        )
     if release.model.family.lineage[0] not in release.map.judged:
         log.warning(
-            "vLLM was never run on %s, so it gets the keys of the family that it extends. They "
-            "fit if the config's architecture is served by the same code.",
+            "Unchecked: vLLM was never run on %s, so it gets the keys of the family that it "
+            "extends. They fit if the config's architecture is served by the same code.",
             release.model.name,
         )
 
 
 def sharded(weights: Weights, request: Request) -> Arrangement:
     model, checkpoint = weights.required_model("vLLM"), weights.checkpoint
-    release, tp, pp = _release(model, request), *(request.degrees.get(a, 1) for a in ("tp", "pp"))
-    mesh, tensors = cuts.mesh_of(tp, pp), dict(checkpoint.tensors)
+    release, tensors = _release(model, request), dict(checkpoint.tensors)
+    mesh, tp, pp = release.mesh, release.mesh.axes["tp"], release.mesh.axes.get("pp", 1)
     keys = release.keys | {key: held for key in tensors if (held := release.find(key))}
-    stages_of = cache(partial(cuts.stages_of, release, count=pp))
-    stages = {key: stages_of(held.block) for key, held in keys.items()}
+    holders = cache(partial(stages_of, release, count=pp))
+    stages = {key: holders(held.block) for key, held in keys.items()}
     slots = {key: held.slot for key, held in keys.items()}
-    for key in (key for key in tensors if key.endswith(cuts.SUMMED)):
-        tensors[key] = cuts.with_zeros_beside(tensors[key], tp)
-        slots[key] = cuts.side_by_side(slots[key], tp)
+    for key in (key for key in tensors if key.endswith(SUMMED)):
+        tensors[key] = with_zeros_beside(tensors[key], tp)
+        slots[key] = side_by_side(slots[key], tp)
     stored_names = _tie(release, tensors, stages)
     one = scale_of_one(checkpoint, "vLLM's attention scales")
     for key in checkpoint.tensors:
         for scale in release.scales_beside(key):
             tensors[scale], stages[scale] = one, stages[key]
-    place = cache(partial(cuts.placed, mesh, pad_to=cuts.PAD_TO))
+    place = cache(partial(placed, mesh, pad_to=PAD_TO))
     placements = {key: place(slots.get(key), t.ndim, stages[key]) for key, t in tensors.items()}
+    for key in (key for key in checkpoint.tensors if key.endswith(DECAY)):
+        # No rank holds the original, which gets a file of its own.
+        name = key.removesuffix(DECAY) + DECAY_LOG
+        tensors[name], tensors[key] = tensors[key], decay_of(checkpoint, name, tensors[key])
+        placements[name] = replace(Placement.replicated(mesh, 1), only=(("tp", ()),))
     _require_own_heads(release, tp)
+    _require_experts_on_each_stage(release, pp)
     return Arrangement(replace(checkpoint, tensors=tensors), mesh, placements, stored_names)
 
 
@@ -173,6 +214,11 @@ def _require_own_heads(release: Release, tp: int) -> None:
         )
 
 
-def scale_of_one(checkpoint: Checkpoint, called: str) -> Tensor:
-    source = checkpoint.add_source(MemorySource(called, struct.pack("<f", 1)))
-    return Tensor.stored(source, 0, (), BY_NAME["float32"])
+def _require_experts_on_each_stage(release: Release, pp: int) -> None:
+    blocks = (block for block in release.model.of_kind("experts") if not is_for_drafts(block))
+    stages = {stages_of(release, block, pp) for block in blocks}
+    if 0 < len(stages) < pp and release.has("needs_experts_on_each_stage"):
+        raise LayoutError(
+            f"--pp {pp} cannot work: {release} does not start {release.model.name} if a stage has "
+            "no layer of experts. Choose fewer stages."
+        )
