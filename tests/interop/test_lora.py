@@ -179,7 +179,7 @@ SAMPLE = [
     ),
     *("llama: init nora", "llama: init pissa_niter_2", "llama: monteclora", "bert: grown head"),
     *("gptj: other tokens", "gpt2: fan_in_fan_out", "nemotron_h: experts with patterns"),
-    "gemma3: convolutions",
+    *("gemma3: convolutions", "bart: other tokens"),
 ]
 
 

@@ -209,7 +209,7 @@ def save_state(model, folder):
 def assert_computes_alike(ours, theirs):
     for tokens in (TOKENS, torch.arange(len(ours.get_input_embeddings().weight))[None, -8:]):
         torch.testing.assert_close(
-            logits(ours, tokens), logits(theirs, tokens), rtol=1e-3, atol=1e-3
+            logits(ours, tokens), logits(theirs, tokens), rtol=1e-4, atol=1e-4
         )
 
 

@@ -181,7 +181,7 @@ class Changes:
         return replace(template, shape=shape).has(tensor.shape)
 
     def _add_tokens(self) -> None:
-        """peft gives the embedding's rows to what is tied to it, unless that has its own."""
+        """peft gives the embedding's rows to all that is tied to it, unless one has other rows."""
         adapter, ties, sharing = self._adapter, self._live.weights.ties, {}
         for module, rows in adapter.tokens.items():
             name = self._find(f"{plain(module)}.weight", module)
@@ -201,10 +201,12 @@ class Changes:
                 )
             self.by_name[name].tokens = Tokens(indices, rows)
         copied = {self._live.find(plain(name)) for name in adapter.copies}
-        for copy, first in ties.items():
-            if first in self.by_name and self.by_name[first].tokens and copy not in copied:
-                change = self.by_name[copy]
-                change.tokens = change.tokens or self.by_name[first].tokens
+        own = {name: change.tokens for name, change in self.by_name.items() if change.tokens}
+        pairs = [(copy, first) for copy, first in ties.items() if first in own]
+        apart = {f for c, f in pairs if c in own and own[c].indices != own[f].indices}
+        for copy, first in pairs:
+            if not (copy in own or copy in copied or first in apart):
+                self.by_name[copy].tokens = own[first]
                 sharing.pop(copy, None)
         for module in sharing.values():
             raise adapter.refusal(module, "has trained rows that trainable_token_indices lacks")
