@@ -78,7 +78,7 @@ def test_a_model_loses_every_trace_of_its_quantisation(tmp_path, caplog):
     ray_reshard.convert(tmp_path / "in", tmp_path / "out", to="hf", dequantize=True)
     assert_same_bits(load_whole(tmp_path / "out"), {"w.weight": expected(weight, scales)} | bias)
     written = json.loads((tmp_path / "out/config.json").read_text())
-    assert written == {"text_config": {}, "dtype": "bfloat16"}
+    assert written == {"text_config": {}}  # With no model_type, it need not take a dtype.
     assert not (tmp_path / "out/hf_quant_config.json").exists()
     assert "w.input_scale" in caplog.text
 
