@@ -6,7 +6,7 @@ Callers check the user's input first. A mismatch here is a bug, and raises Value
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -29,12 +29,38 @@ def narrow(tensor: Tensor, axis: int, start: int, stop: int) -> Tensor:
 
 
 def split(tensor: Tensor, axis: int, sizes: Sequence[int]) -> list[Tensor]:
-    if sum(sizes) != tensor.shape[axis]:
-        raise ValueError(f"{sizes} do not add up to axis {axis} of {tensor.shape}")
-    return [
-        narrow(tensor, axis, stop - size, stop)
-        for size, stop in zip(sizes, accumulate(sizes), strict=True)
-    ]
+    return split_all([tensor], axis, sizes)[0]
+
+
+def split_all(tensors: Sequence[Tensor], axis: int, sizes: Sequence[int]) -> list[list[Tensor]]:
+    """Split tensors of one shape alike. A model's thousands of experts take one pass."""
+    shapes = {size: replaced(tensors[0].shape, axis, size) for size in sizes}
+    parts = iter(_pieces_of_parts(tensors, axis, sizes, range(tensors[0].ndim)))
+    return [[Tensor(shapes[size], t.dtype, next(parts)) for size in sizes] for t in tensors]
+
+
+def _pieces_of_parts(
+    tensors: Sequence[Tensor], axis: int, sizes: Sequence[int], kept_axes: Sequence[int]
+) -> list[Pieces]:
+    (shape,) = {tensor.shape for tensor in tensors}
+    if sum(sizes) != shape[axis] or min(sizes, default=0) < 0:
+        raise ValueError(f"{sizes} do not add up to axis {axis} of {shape}")
+    edges = ints([0, *accumulate(sizes)])
+    pieces = Pieces.concatenate([tensor.pieces for tensor in tensors])
+    first = edges.searchsorted(pieces.start[:, axis], side="right") - 1
+    row, nth = expand(edges.searchsorted(pieces.stop[:, axis]) - first)
+    part, pieces = first[row] + nth, pieces.take(row)
+    start = np.maximum(pieces.start[:, axis], edges[part])
+    stop = np.minimum(pieces.stop[:, axis], edges[part + 1])
+    pieces.offset[:] += (start - pieces.start[:, axis]) * pieces.strides[:, axis]
+    pieces.start[:, axis], pieces.stop[:, axis] = start - edges[part], stop - edges[part]
+    owner = np.arange(len(tensors)).repeat([len(tensor.pieces) for tensor in tensors])
+    filled = np.flatnonzero(start < stop)
+    result = (owner[row] * len(sizes) + part)[filled]
+    order = result.argsort(kind="stable")
+    table = pieces.take(filled[order]).with_axes(kept_axes).table
+    bounds = result[order].searchsorted(np.arange(len(tensors) * len(sizes) + 1)).tolist()
+    return [Pieces(table[low:high]) for low, high in pairwise(bounds)]
 
 
 def assemble(
@@ -79,7 +105,9 @@ def stack(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
 
 def unstack(tensor: Tensor, axis: int = 0) -> list[Tensor]:
     others = [other for other in range(tensor.ndim) if other != axis]
-    return [transpose(part, others) for part in split(tensor, axis, [1] * tensor.shape[axis])]
+    parts = _pieces_of_parts([tensor], axis, [1] * tensor.shape[axis], others)
+    shape = replaced(tensor.shape, axis)
+    return [Tensor(shape, tensor.dtype, pieces) for pieces in parts]
 
 
 def transpose(tensor: Tensor, axes: Sequence[int | None]) -> Tensor:

@@ -44,23 +44,18 @@ def _grouped(tensor: Tensor, axis: int, groups: int) -> Tensor:
     return remap.reshape(tensor, replaced(tensor.shape, axis, groups, tensor.shape[axis] // groups))
 
 
-def _separate(step: Split, tensor: Tensor, fusion: Fusion) -> dict[str, Tensor]:
-    axis, count = fusion.axis, len(fusion.sizes)
-    if len(set(fusion.names)) < count or any(size % fusion.groups for size in fusion.sizes):
-        raise LayoutError(
-            f"Branches {some_names(fusion.names)} of lengths {list(fusion.sizes)} cannot be told "
-            f"apart in {fusion.groups} groups. Give 'to', 'sections' and 'groups' in a 'split'."
-        )
-    shares = [size // fusion.groups for size in fusion.sizes]
+def _separate(step: Split, tensors: list[Tensor], fusion: Fusion) -> list[list[Tensor]]:
+    """Return the branches of each of some tensors that were fused alike."""
+    axis, count, groups = fusion.axis, len(fusion.sizes), fusion.groups
+    shares = [size // groups for size in fusion.sizes]
     if isinstance(step, Deinterleave):
-        grouped = remap.split(_grouped(tensor, axis, fusion.groups), axis + 1, shares)
-        shapes = (replaced(tensor.shape, axis, size) for size in fusion.sizes)
-        parts = list(map(remap.reshape, grouped, shapes))
-    else:
-        parts = remap.split(tensor, axis, shares * fusion.groups)
-        if fusion.groups > 1:
-            parts = [remap.concatenate(parts[branch::count], axis) for branch in range(count)]
-    return dict(zip(fusion.names, parts, strict=True))
+        grouped = remap.split_all([_grouped(t, axis, groups) for t in tensors], axis + 1, shares)
+        shapes = [replaced(tensors[0].shape, axis, size) for size in fusion.sizes]
+        return [list(map(remap.reshape, parts, shapes)) for parts in grouped]
+    many = remap.split_all(tensors, axis, shares * groups)
+    if groups == 1:
+        return many
+    return [[remap.concatenate(parts[n::count], axis) for n in range(count)] for parts in many]
 
 
 def fuse(step: Fuse, tensors: Tensors, checkpoint: Checkpoint) -> Changes:
@@ -95,23 +90,48 @@ def fuse(step: Fuse, tensors: Tensors, checkpoint: Checkpoint) -> Changes:
 
 
 def split(step: Split, tensors: Tensors, block: Shape) -> Changes:
-    changes: Changes = {}
+    fusions = _fusions_to_undo(step, tensors, block)
+    alike: defaultdict[tuple[object, ...], list[str]] = defaultdict(list)
+    for name, fusion in fusions.items():
+        if len(set(fusion.names)) < len(fusion.sizes):
+            raise _not_told_apart(fusion)
+        alike[tensors[name].shape, fusion.axis, fusion.sizes, fusion.groups].append(name)
+    changes: Changes = {name: {} for name in fusions}
+    for names in alike.values():
+        fusion = fusions[names[0]]
+        if any(size % fusion.groups for size in fusion.sizes):
+            raise _not_told_apart(fusion)
+        separated = _separate(step, [tensors[name] for name in names], fusion)
+        for name, branches in zip(names, separated, strict=True):
+            changes[name] = dict(zip(fusions[name].names, branches, strict=True))
+    return changes
+
+
+def _fusions_to_undo(step: Split, tensors: Tensors, block: Shape) -> dict[str, Fusion]:
+    fusions: dict[str, Fusion] = {}
     parameters, found = Parameters(tensors), pattern(step.source).find(tensors)
+    targets = list(map(pattern, step.target or ()))
     for name, captures in sorted(found, key=lambda match: match[0] in parameters.followers):
         tensor = tensors[name]
-        if name in changes or (step.target is None and tensor.fusion is None):
+        if name in fusions or (step.target is None and tensor.fusion is None):
             continue
-        names = tuple(pattern(target).fill(captures) for target in step.target or ())
-        fusion = _fusion_to_undo(step, name, tensor, names)
-        changes[name] = _separate(step, tensor, fusion)
+        names = tuple([target.fill(captures) for target in targets])
+        fusions[name] = fusion = _fusion_to_undo(step, name, tensor, names)
         for leaf, follower in parameters.of(name).followers.items():
             held = tensors[follower]
             at, sizes = _follower_sections(follower, held.shape, tensor.shape, fusion, block)
             branches = tuple(Follower(branch, leaf).name for branch in fusion.names)
             recorded = tensor.fusion is None or tensor.fusion.sizes
             groups = fusion.groups if recorded else _groups(step, held, at)
-            changes[follower] = _separate(step, held, Fusion(at, branches, sizes, groups))
-    return changes
+            fusions[follower] = Fusion(at, branches, sizes, groups)
+    return fusions
+
+
+def _not_told_apart(fusion: Fusion) -> LayoutError:
+    return LayoutError(
+        f"Branches {some_names(fusion.names)} of lengths {list(fusion.sizes)} cannot be told "
+        f"apart in {fusion.groups} groups. Give 'to', 'sections' and 'groups' in a 'split'."
+    )
 
 
 def _agree(branches: Tensors, axis: int) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ray_reshard.containers.dcp.metadata import Item, chunk_record, storage_record
+from ray_reshard.containers.dcp.metadata import Item, chunk_record, item_record, storage_record
 from ray_reshard.containers.pickles.records import ABSENT, Hole
 from ray_reshard.containers.pickles.skimming import Form, RecordRun, Texts, load_skimming
 from ray_reshard.containers.pickles.state import Path
@@ -20,6 +20,7 @@ from ray_reshard.storage.store import StoredFile
 
 _CHUNK = chunk_record(Hole.COUNTS, Hole.COUNTS)
 _STORED = storage_record(Hole.TEXT, Hole.COUNT, Hole.COUNTS, Hole.TEXT, Hole.COUNT, Hole.COUNT)
+_ITEM = item_record(Hole.TEXT, Hole.TEXT, Hole.COUNT, Hole.COUNT)
 
 
 class Listed(NamedTuple):
@@ -54,7 +55,7 @@ class DcpListing:
 
 def decode(file: StoredFile) -> DcpListing:
     texts = Texts()
-    root = load_skimming(file, (_CHUNK, _STORED), texts)
+    root = load_skimming(file, (_CHUNK, _STORED, _ITEM), texts)
     with expecting("the metadata of a distributed checkpoint", file.url):
         stored, items = _storage(root.state["storage_data"], texts, file.url)
         entries = root.state["state_dict_metadata"]
@@ -100,8 +101,12 @@ def _no_file(what: str, url: str) -> DamagedCheckpointError:
 def _storage(data: dict[Any, Any], texts: Texts, url: str) -> tuple[list[Ints], dict[str, Item]]:
     """Return the name, start, file, offset and length of chunks, and the items that are none."""
     parts: list[Any] = []
-    items = {}
+    items, spelt = {}, list(texts)
     for index, info in data.items():
+        if type(index) is RecordRun and index.form == _ITEM:
+            for name, file, *place in zip(*(c.tolist() for c in index.columns), strict=True):
+                items[spelt[name]] = Item(spelt[file], *place)
+            continue
         if type(index) is RecordRun:
             parts.append(RecordRun(index.form, [index.columns[0], *index.columns[2:]]))
             continue

@@ -69,7 +69,7 @@ def encode(metadata: Metadata) -> bytes:
         )
     for name, item in metadata.others.items():
         entries[name] = _object("BytesStorageMetadata")
-        storage[_object("MetadataIndex", fqn=name, index=None)] = _storage_info(*item)
+        storage.update([item_record(name, *item)])
     root = _object(
         "Metadata",
         state_dict_metadata=entries,
@@ -90,6 +90,11 @@ def storage_record(name: Any, number: Any, start: Any, *item: Any) -> tuple[Inst
     """Return a chunk's key and value in `storage_data`."""
     index = _object("MetadataIndex", fqn=name, index=number, offset=_size(start))
     return index, _storage_info(*item)
+
+
+def item_record(name: Any, *item: Any) -> tuple[Instance, Instance]:
+    """Return the key and value in `storage_data` of an item that is no tensor."""
+    return _object("MetadataIndex", fqn=name, index=None), _storage_info(*item)
 
 
 def _object(kind: str, **fields: Any) -> Instance:

@@ -92,7 +92,15 @@ class Items:
         """Return the values of those items that hold nothing but plain values."""
         names = [name for name, item in items.items() if item.length <= _MAX_VALUE_BYTES]
 
+        # Megatron saves the same empty state for every expert.
+        known: dict[int, tuple[bool, Any]] = {}
+
         def load(row: int, data: bytes) -> tuple[bool, Any]:
+            if (digest := xxhash.xxh3_128_intdigest(data)) not in known:
+                known[digest] = parse(row, data)
+            return known[digest]
+
+        def parse(row: int, data: bytes) -> tuple[bool, Any]:
             if not data.startswith(LOCAL_MARK):
                 return False, None  # A custom planner may store any bytes.
             archive = self._archive(names[row], items[names[row]], data)

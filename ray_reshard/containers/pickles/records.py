@@ -15,7 +15,7 @@ from ray_reshard.core.arrays import Ints, Mask
 
 ABSENT = -1
 _MARGIN = bytes(4096)  # Further than a cursor strays once its record has failed to match.
-_MARK, _EMPTY_TUPLE, _TUPLE, _TUPLE1, _EMPTY_DICT, _SETITEMS = b"()t\x85}u"
+_MARK, _EMPTY_TUPLE, _TUPLE, _TUPLE1, _EMPTY_DICT, _SETITEMS, _NONE = b"()t\x85}uN"
 _NEWOBJ, _REDUCE, _BUILD, _MEMOIZE, _BINGET, _LONG_BINGET, _SHORT_TEXT = b"\x81Rb\x94hj\x8c"
 
 
@@ -85,6 +85,8 @@ class Records:
             self.columns.append(self._counts())
         elif form is Hole.TEXT:
             self.columns.append(self._text())
+        elif form is None:
+            self._require(_NONE)
         elif type(form) is not Instance:
             self._constant(form)
         elif form.new:

@@ -180,18 +180,18 @@ class _Skimmer(Unframing):
         if not opening or len(self._memo) < _SHORT_MEMO or not self._marks:
             return at
         entry = int.from_bytes(opening[1] or opening[2], "little")
-        form = next((form for form in self._forms if self._holds(entry, form[0].kind)), None)
-        if form is None or (holder := self._holder(form)) is None:
-            return at
-        window = self._window_of(form, opening[0])
-        rows = window.rows_from(at)
-        if rows.stop - rows.start < _MIN_RUN:
-            return at
-        run = RecordRun(form, [column[rows] for column in window.columns])
-        self._skip_entries(run, window, rows)
-        self._runs.append((run, holder))
-        self._stack += [run] * len(form)
-        return int(window.stops[rows.stop - 1])
+        for form in self._forms:
+            if not self._holds(entry, form[0].kind) or (holder := self._holder(form)) is None:
+                continue
+            window = self._window_of(form, opening[0])
+            rows = window.rows_from(at)
+            if rows.stop - rows.start >= _MIN_RUN:
+                run = RecordRun(form, [column[rows] for column in window.columns])
+                self._skip_entries(run, window, rows)
+                self._runs.append((run, holder))
+                self._stack += [run] * len(form)
+                return int(window.stops[rows.stop - 1])
+        return at
 
     def _holder(self, form: Form) -> Any:
         """Return the list or dict that is being filled, if a record of this form comes next."""
