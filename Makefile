@@ -21,7 +21,7 @@ test: .venv/.test bytecode tools .tools/azurite/.ready
 	$(BIN)/pytest --ignore tests/interop -n 2 --dist loadgroup $(ARGS)
 
 # What leans most on the dependencies: S3, Ray, casts, the command line and job files.
-QUICK := tests/cli/test_commands.py tests/compute/test_quantize.py tests/formats/test_orbax.py \
+QUICK := tests/cli/test_commands.py tests/compute/test_quantize.py tests/frameworks/test_orbax.py \
     tests/jobs/test_job_file.py tests/kernels/test_casts.py tests/runtime/test_parquet.py \
     tests/runtime/test_ray.py tests/storage/test_hub_links.py tests/storage/test_part_copies.py
 

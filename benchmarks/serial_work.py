@@ -68,7 +68,7 @@ def drive(started, source, target):
 
     cluster = _IdleCluster()
     with (
-        mock.patch("ray_reshard.running.open_executor", lambda ray: nullcontext(cluster)),
+        mock.patch("ray_reshard.running.open_executor", return_value=nullcontext(cluster)),
         mock.patch("ray_reshard.storage.local.LocalStore.require_room"),
     ):
         report = ray_reshard.convert(source, target, to="hf")

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import settings
 
 from tests.support.loopback import keep_on_loopback
+from tests.support.models import Bench
 
 pytest_plugins = ["tests.support.minio", "tests.support.emulators"]
 
@@ -12,11 +13,11 @@ STARTING_RAY = {
     "infra/test_cluster",
     "jobs/test_command",
     "project/test_demo",
-    "reliability/test_faults",
-    "reliability/test_resume",
-    "reliability/test_stopping",
     "runtime/test_nodes",
     "runtime/test_ray",
+    "target/test_faults",
+    "target/test_resume",
+    "target/test_stopping",
 }
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -26,6 +27,11 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def _on_loopback(tmp_path_factory):
     keep_on_loopback(tmp_path_factory.mktemp("home"))
+
+
+@pytest.fixture
+def bench(tmp_path):
+    return Bench(tmp_path)
 
 
 @pytest.hookimpl(tryfirst=True)

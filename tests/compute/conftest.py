@@ -3,12 +3,6 @@ import threading
 import pytest
 
 from ray_reshard.storage import local
-from tests.support.models import Bench
-
-
-@pytest.fixture
-def bench(tmp_path):
-    return Bench(tmp_path)
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from ray_reshard.core.sources import Rows
 from ray_reshard.storage.node_disk import Disk
 from tests.support.command import COMMAND, run
 from tests.support.manual import commands, example_on_a_cluster
-from tests.support.models import Bench, llama
+from tests.support.models import llama
 from tests.support.own_disks import own_network, running_nodes
 from tests.support.tensors import assert_same_bits, load_file, load_ranks, load_whole
 
@@ -26,11 +26,6 @@ def cluster(tmp_path_factory):
     folder = tmp_path_factory.mktemp("nodes")
     with own_network() as network, running_nodes(folder, [network] * 3) as nodes:
         yield nodes
-
-
-@pytest.fixture
-def bench(tmp_path):
-    return Bench(tmp_path)
 
 
 def spread(cluster, name, folder, disks):

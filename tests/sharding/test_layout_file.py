@@ -4,15 +4,10 @@ import numpy as np
 import pytest
 
 from ray_reshard.core.errors import LayoutError, ReshardError
-from tests.support.models import Bench, arrays
+from tests.support.models import arrays
 from tests.support.tensors import assert_same_bits, save_file
 
 (W,) = arrays({"w": (12, 4)}).values()
-
-
-@pytest.fixture
-def bench(tmp_path):
-    return Bench(tmp_path)
 
 
 def rows(*per_rank):
