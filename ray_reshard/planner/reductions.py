@@ -21,6 +21,8 @@ _ELEMENTS_PER_TASK = 64 << 20
 # A task ends when its totals take this much, since they travel to the driver.
 _TOTALS_PER_TASK = MIB
 _BOOKKEEPING = 1024
+# What is read from a disk at once stays in the processor's cache until it is folded.
+_LOCAL_BATCH = 2 * MIB
 
 
 def in_levels(numbers: Sequence[int], sources: Sequence[Source]) -> list[list[int]]:
@@ -87,6 +89,9 @@ class Level:
         )
         concurrency = max(1, min(cores, (memory - decoded) // buffers.total))
         buffers = replace(buffers, step=0, decoded=decoded // concurrency)
+        if buffers.computing and not buffers.remote_source:
+            batch = min(buffers.computing.batch, _LOCAL_BATCH)
+            buffers = replace(buffers, computing=replace(buffers.computing, batch=batch))
         return Level(planner, Pace(buffers, 1, concurrency, whole_files=True), owners)
 
     def tasks(self) -> Iterator[Task]:

@@ -1,7 +1,7 @@
 """The computations of a task as tables, and their copies cut at the edges of tiles."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,8 +32,7 @@ _USUAL_INPUTS = 4
 
 
 def demand_of(computations: Sequence[Computation]) -> Demand:
-    """Those with the same forms are looked at once, as a model may have a hundred thousand."""
-    forms = {(c.shape, c.least_tile, type(c.kernel), _input_forms(c)): c for c in computations}
+    forms = {_form(made): made for made in computations}
     tile = rows = band = 0
     for made in forms.values():
         height, width = _least_tile(made)
@@ -46,8 +45,12 @@ def demand_of(computations: Sequence[Computation]) -> Demand:
     return Demand(max(made.depth for made in computations), tile, rows, band)
 
 
-def _input_forms(computation: Computation) -> tuple[object, ...]:
-    return tuple((tensor.shape, tensor.dtype.code) for tensor, _ in computation.inputs)
+def _form(made: Computation) -> Hashable:
+    """Return what decides its tiles. A model may have a hundred thousand of one form."""
+    inputs = [(tensor.shape, tensor.dtype.code, per) for tensor, per in made.inputs]
+    outputs = [(dtype.code, per) for dtype, per in made.outputs]
+    kinds = [type(each.kernel) for each in (made, *filter(None, made.feeds))]
+    return made.shape, made.least_tile, *kinds, *inputs, *outputs
 
 
 def tile_bytes(computation: Computation, tile: Shape) -> int:
@@ -99,10 +102,12 @@ class Grids:
         self.input_dtype = np.zeros((count, inputs), dtype=np.int64)
         self.output_per = np.ones((count, outputs, 2), dtype=np.int64)
         self.output_width = np.zeros((count, outputs), dtype=np.int64)
-        pieces, owners = [], []
+        pieces, owners, tiles = [], [], dict[Hashable, Shape]()
         for n, made in found.items():
             self.shape[n], self.grain[n] = made.shape, made.grain
-            self.tile[n], self.pitch[n] = _tile_shape(made, room), made.pitch
+            if (form := _form(made)) not in tiles:
+                tiles[form] = _tile_shape(made, room)
+            self.tile[n], self.pitch[n] = tiles[form], made.pitch
             self.input_count[n], self.first_dtype[n] = len(made.inputs), made.outputs[0].dtype.code
             self.rounds[n] = made.kernel.takes_narrow_floats and made.outputs[0] == Output(FLOAT32)
             for place, (tensor, per) in enumerate(made.inputs):
