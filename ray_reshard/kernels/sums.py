@@ -31,7 +31,7 @@ from ray_reshard.kernels.loops import (
 )
 
 # The products of this many elements stay in the processor's cache until they are added.
-_STRIP = 128 << 10
+_STRIP = 512 << 10
 
 
 def weighted_sum(
