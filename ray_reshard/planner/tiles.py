@@ -50,7 +50,7 @@ def _form(made: Computation) -> Hashable:
     inputs = [(tensor.shape, tensor.dtype.code, per) for tensor, per in made.inputs]
     outputs = [(dtype.code, per) for dtype, per in made.outputs]
     kinds = [type(each.kernel) for each in (made, *filter(None, made.feeds))]
-    return made.shape, made.least_tile, *kinds, *inputs, *outputs
+    return made.shape, made.grain, made.least_tile, *kinds, *inputs, *outputs
 
 
 def tile_bytes(computation: Computation, tile: Shape) -> int:
