@@ -15,6 +15,7 @@ from ray_reshard.core.dtypes import DType
 from ray_reshard.kernels.floats import (
     E2M1,
     FORMATS,
+    MANTISSA,
     Format,
     larger,
     largest_that_fits,
@@ -53,6 +54,9 @@ _INTEGERS = np.float32(3 << 22)
 # So many elements of 16 bits fill the vectors of an unrolled loop.
 _LONG_RUN = 128
 _SEARCHED_BLOCKS = 128
+_MX_BLOCK = 32
+# Half of a scale can only be better where it would map the largest magnitude between these.
+_HALVED_FROM, _HALVED_TO = 7.0, 7.625
 
 
 class Codes(NamedTuple):
@@ -475,6 +479,48 @@ def _search(dtype: DType, scale_dtype: DType) -> Loop:
                     try_step(work, own, count, step, f32(global_scale))
                 for block in range(count):
                     own[block] = stepped(own[block], i32(work[best + block]))
+        return 0
+
+    return loop
+
+
+def halve_scales(scales: Array, values: Tile, maxima: Array) -> None:
+    """Halve each E8M0 scale of 32 E2M1 codes where that errs less, though it clips the largest.
+
+    Errors count with a power of 2.375, which is nearly llmcompressor's, and needs only square
+    roots. They are summed as integers, so every processor chooses alike.
+    """
+    require_shapes(scales.shape, maxima)
+    require_shapes((len(scales), scales.shape[1] * _MX_BLOCK), values.bits)
+    tried = np.empty((1, scales.shape[1]), np.int64)
+    _halve_scales(values.dtype)(values.bits, maxima, scales, tried)
+
+
+@compiled
+def _halve_scales(dtype: DType) -> Loop:
+    widen, nearest = widening(dtype), _nearest(Codes(4, E2M1))
+
+    @inlined
+    def cost(miss: Scalar) -> Scalar:
+        fourth_root = np.sqrt(np.sqrt(abs(miss)))
+        return i32(miss * miss * fourth_root * np.sqrt(fourth_root) * f32(1 << 22))
+
+    def loop(values: Matrix, maxima: Matrix, scales: Matrix, tried: Matrix) -> Scalar:
+        for i in range(values.rows):
+            exponents, count = row(scales, i), 0
+            for block in range(scales.columns):
+                size = row(maxima, i)[block] * float_of(255 - exponents[block] << MANTISSA)
+                tried.data[count] = block
+                count += (size >= _HALVED_FROM) & (size < _HALVED_TO) & (exponents[block] > 1)
+            for turn in range(count):
+                block, gain = tried.data[turn], i32(0)
+                bits = advanced(row(values, i), block * _MX_BLOCK)
+                per_half = float_of(255 - exponents[block] << MANTISSA)
+                for j in range(_MX_BLOCK):
+                    scaled = widen(bits[j]) * per_half
+                    plain, halved = nearest(scaled * f32(0.5))[1], nearest(scaled)[1] * f32(0.5)
+                    gain = i32(gain + cost(plain) - cost(halved))
+                exponents[block] -= gain > 0
         return 0
 
     return loop

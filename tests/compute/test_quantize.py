@@ -90,9 +90,28 @@ def test_nvfp4_takes_the_best_of_eight_scales_for_each_block(bench, dtype):
     assert errors.sum() < 0.76 * rounded(plain)[1].sum()
 
 
-def test_nvfp4_loses_nothing_when_it_rounds_its_own_result_again(bench):
-    first = bench.convert(bench.source({"w.weight": normal(64, 512)}, {}), quantize="nvfp4")
-    second = bench.convert(first, quantize="nvfp4", dtype="fp32")
+def test_mxfp4_takes_half_the_scale_where_that_errs_less(bench):
+    weight = normal(200, 1056)
+    result = bench.whole(bench.source({"w.weight": weight}), quantize="mxfp4")
+    blocks = weight.astype("f8").reshape(200, -1, 32)
+
+    def rounded(exponents):
+        scales = 2.0 ** exponents[..., None]
+        levels = (blocks / scales).clip(-6, 6).astype(ml_dtypes.float4_e2m1fn)
+        return levels, (abs(levels.astype("f8") * scales - blocks) ** 2.375).sum(axis=2)
+
+    plain = np.floor(np.log2(abs(blocks).max(axis=2) / 3.5))
+    chosen = result["w.weight_scale"].astype(int) - 127
+    levels, errors = rounded(chosen)
+    assert e2m1(result["w.weight_packed"]).tobytes() == levels.tobytes()
+    assert {*np.unique(chosen - plain)} == {-1, 0}
+    np.testing.assert_allclose(errors, np.minimum(rounded(plain)[1], rounded(plain - 1)[1]), 1e-4)
+
+
+@pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4"])
+def test_fp4_loses_nothing_when_it_rounds_its_own_result_again(bench, scheme):
+    first = bench.convert(bench.source({"w.weight": normal(64, 512)}, {}), quantize=scheme)
+    second = bench.convert(first, quantize=scheme, dtype="fp32")
     once, twice = (bench.whole(each, dequantize=True, dtype="fp32") for each in (first, second))
     np.testing.assert_allclose(twice["w.weight"], once["w.weight"], rtol=1e-6)
 

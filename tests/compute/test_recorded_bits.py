@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from benchmarks.harness import RESHARD, measure
 from tests.support.quantised import BF16
 from tests.support.recorded_bits import awkward, digests
@@ -19,10 +21,11 @@ def test_on_this_processor(tmp_path):
     assert digests(tmp_path) == RECORDED
 
 
-def test_the_search_of_nvfp4_chooses_alike_on_every_processor(bench, tmp_path):
+@pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4"])
+def test_a_search_chooses_alike_on_every_processor(bench, tmp_path, scheme):
     source = bench.source({"w.weight": awkward((64, 4096), BF16)})
-    measure([*RESHARD, "convert", source, tmp_path / "out", "--quantize", "nvfp4"], GENERIC)
-    assert_same_bits(load_whole(tmp_path / "out"), bench.whole(source, quantize="nvfp4"))
+    measure([*RESHARD, "convert", source, tmp_path / "out", "--quantize", scheme], GENERIC)
+    assert_same_bits(load_whole(tmp_path / "out"), bench.whole(source, quantize=scheme))
 
 
 def test_on_one_with_no_vector_extensions():

@@ -17,9 +17,9 @@ import ray_reshard
 from tests.support.models import Bench
 from tests.support.quantised import BF16, FORMS, floats, quantised
 
-SCHEMES = ("fp8", "fp8-channel", "int8", "mxfp4")
+SCHEMES = ("fp8", "fp8-channel", "int8")
 # Their scales are chosen better than the first release did. test_quantize.py has the rules.
-IMPROVED = ("int4", "nvfp4")
+IMPROVED = ("int4", "mxfp4", "nvfp4")
 MIXED = (BF16, np.float32, np.float16)
 
 
@@ -41,7 +41,7 @@ def cases(bench):
             for n in range(3)
         ]
         sources = [bench.source(each, {}) for each in tensors]
-        for scheme in SCHEMES if dtype is BF16 else ("fp8", "mxfp4"):
+        for scheme in SCHEMES if dtype is BF16 else ("fp8", "int8"):
             yield f"{kind} to {scheme}", sources[0], {"quantize": scheme}
         yield f"mean of two {kind}", sources[:2], {}
         if dtype is not np.float16:

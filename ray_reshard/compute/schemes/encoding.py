@@ -14,7 +14,7 @@ from ray_reshard.core.computed import FLOAT32, Identity, Kernel, Loss, UnfitValu
 from ray_reshard.core.dtypes import BYTE
 from ray_reshard.kernels.casts import cast_into, widened
 from ray_reshard.kernels.floats import MANTISSA, POWERS_OF_TWO, limits
-from ray_reshard.kernels.quantized import block_maxima, encode, search_scales
+from ray_reshard.kernels.quantized import block_maxima, encode, halve_scales, search_scales
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +48,8 @@ class Encode(Kernel):
             _write_scales(out[1], scheme, reach, global_scale)
             if scheme.search and global_scale:
                 search_scales(out[1], values, widened(global_scale).item(), *scheme.search)
+            elif scheme.search:
+                halve_scales(out[1].bits, values, reach)
             factors = as_factors(out[1], global_scale)
             zeros = None if scheme.symmetric else _zero_points(scheme, below / factors)
             if scheme.zero:

@@ -21,7 +21,9 @@ from ray_reshard.core.dtypes import BY_NAME, BYTE
 _CODES = Part("weight_packed", BYTE, (1, 2))
 _MX_BLOCK = (1, 32)
 
-MXFP4 = Scheme("mxfp4", Float4(), _CODES, Part("weight_scale", BYTE, _MX_BLOCK), exponents="mx")
+MXFP4 = Scheme(
+    "mxfp4", Float4(), _CODES, Part("weight_scale", BYTE, _MX_BLOCK), exponents="mx", search=(1, 0)
+)
 NVFP4 = Scheme(
     "nvfp4",
     Float4(),
@@ -61,7 +63,7 @@ def recognise_blocks(module: Module) -> Quantised:
 def recognise_in_int8(module: Module) -> Quantised:
     """Its experts lie in an int8 `weight`, in a model that is otherwise fp8."""
     codes, scale = module.part("weight", (1, 2)), module.part(scale_leaf(module), _MX_BLOCK)
-    scheme = replace(MXFP4, codes=codes, scale=scale, exponents="up")
+    scheme = replace(MXFP4, codes=codes, scale=scale, exponents="up", search=None)
     return module.quantised(scheme, _unpacked(module["weight"].shape))
 
 
