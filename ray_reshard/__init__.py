@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from ray_reshard.api.layouts import Layouts, layouts
     from ray_reshard.api.load import load
     from ray_reshard.api.models import Models, models
+    from ray_reshard.api.open import OpenCheckpoint, open
     from ray_reshard.api.plan import Plan, plan
     from ray_reshard.api.verify import Verification, clean, verify
     from ray_reshard.core.errors import ReshardError
@@ -25,6 +26,7 @@ __all__ = [
     "Inspection",
     "Layouts",
     "Models",
+    "OpenCheckpoint",
     "Plan",
     "Report",
     "ReshardError",
@@ -38,6 +40,7 @@ __all__ = [
     "layouts",
     "load",
     "models",
+    "open",
     "plan",
     "run",
     "verify",
@@ -49,6 +52,7 @@ _MODULES = {
     "Inspection": "api.inspect",
     "Layouts": "api.layouts",
     "Models": "api.models",
+    "OpenCheckpoint": "api.open",
     "Plan": "api.plan",
     "Report": "target.conversion",
     "ReshardError": "core.errors",

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.shard import FileImage
+from ray_reshard.core.sources import State
 from ray_reshard.core.training import NO_STATE, OptimizerState
 from ray_reshard.frameworks.framework import Request, Writer
 from ray_reshard.model.bind import Weights
@@ -57,6 +58,14 @@ def lay_out(
     """With `apart`, each rank will see only the files of its own node."""
     request = request_of(options, averages=len(listed(src)) > 1)
     inputs = read_inputs(src, request, predict=predict)
+    return lay_out_inputs(inputs, request, write=write, apart=apart)
+
+
+@without_collection()
+def lay_out_inputs(
+    inputs: Inputs, request: Request, *, write: bool, apart: bool = False
+) -> Conversion:
+    """Run the stages after reading. The same inputs may be laid out for several requests."""
     if any(source.components for source in inputs.sources):
         return _with_components(inputs, request, write=write, apart=apart)
     return _one_model(inputs, request, write=write, apart=apart)
@@ -108,8 +117,9 @@ def _imported(
 
 
 @without_collection()
-def open_source(src: PathOrUrl, options: Options, *, predict: bool = True) -> Checkpoint:
+def open_source(src: PathOrUrl | State, options: Options, *, predict: bool = True) -> Checkpoint:
     """Only read, for the commands that show a source as it is stored."""
+    (src,) = listed([src])
     source = read(src, options, request_of(options).family, predict=predict)
     if source.components and not source.tensors:
         from ray_reshard.stages.components import flattened

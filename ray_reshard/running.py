@@ -1,7 +1,7 @@
 """What the public calls share: their executor, the disks of nodes, and a second try at planning."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
@@ -46,7 +46,15 @@ def resources_for(options: Options, progress: Progress) -> Iterator[Resources]:
 def urls_read(src: Sources, options: Options) -> list[str]:
     """Return the URLs of the checkpoints from which weights are taken, or a scheme."""
     named = [*listed(src), *options.adapters, *filter(None, [options.files.get("quantize")])]
-    return [locate(location, options.source_storage)[1] for location in named]
+    return [locate(at, options.source_storage)[1] for at in named if not isinstance(at, Mapping)]
+
+
+def ray_for(sources: Iterable[object], ray: str | None) -> str | None:
+    """Return the cluster on which tasks run. There is none if a source is in this process."""
+    if ray is not None and any(isinstance(source, Mapping) for source in sources):
+        log.warning("A dict's tensors are in this process, so its threads work in place of Ray.")
+        return None
+    return ray
 
 
 def is_on_nodes(location: object) -> bool:

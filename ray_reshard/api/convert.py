@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ray_reshard.core.errors import UsageError
+from ray_reshard.core.sources import State
 from ray_reshard.options import Options
-from ray_reshard.running import on_nodes
+from ray_reshard.running import on_nodes, ray_for
 from ray_reshard.runtime import progress as progress_styles
 from ray_reshard.runtime.progress import shown, silent
 from ray_reshard.stages.inputs import listed
@@ -15,7 +16,7 @@ from ray_reshard.target.conversion import Report, run_conversion
 
 @on_nodes
 def convert(
-    src: PathOrUrl,
+    src: PathOrUrl | State,
     dst: PathOrUrl,
     *,
     to: str | None = None,
@@ -62,10 +63,12 @@ def convert(
 ) -> Report:
     """Write the checkpoint at `src` to the folder `dst`, in another layout or format.
 
+    `src` may also be a dict of numpy arrays or torch tensors.
     The keywords are the options of `ray-reshard convert`. `fuse=False` is `--unfuse`.
     A run that was stopped is resumed, and a finished one is not repeated.
     Raises a ReshardError, whose message says what to do, for anything that the input causes.
     """
+    ray = ray_for([src], ray)
     options = Options.among(locals())
     style = progress_styles.shown if progress else progress_styles.silent
     return run_conversion(src, dst, options, style, distrust=overwrite)
@@ -73,7 +76,7 @@ def convert(
 
 @on_nodes
 def average(
-    sources: Sequence[PathOrUrl],
+    sources: Sequence[PathOrUrl | State],
     dst: PathOrUrl,
     *,
     weights: Sequence[float] | None = None,
@@ -123,7 +126,9 @@ def average(
 
     `weights` are divided by their sum. The other keywords are those of `convert`.
     """
+    sources = listed(sources)
+    ray = ray_for(sources, ray)
     options = Options.among(locals())
-    if len(listed(sources)) < 2:
+    if len(sources) < 2:
         raise UsageError("average takes two sources or more, and then the target.")
     return run_conversion(sources, dst, options, shown if progress else silent, distrust=overwrite)

@@ -6,10 +6,11 @@ from typing import Literal
 
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.errors import UsageError
+from ray_reshard.core.sources import State
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.options import Options
 from ray_reshard.pipeline import lay_out, open_source
-from ray_reshard.running import on_nodes, predicting_first, resources_for
+from ray_reshard.running import on_nodes, predicting_first, ray_for, resources_for
 from ray_reshard.runtime.compare import Mismatch, Tolerance, check_comparisons, compare
 from ray_reshard.runtime.progress import shown, silent
 from ray_reshard.stages.comparing import comparable
@@ -45,8 +46,8 @@ class Diff:
 @with_retry_budget
 @on_nodes
 def diff(
-    a: PathOrUrl,
-    b: PathOrUrl,
+    a: PathOrUrl | State,
+    b: PathOrUrl | State,
     *,
     atol: float | None = None,
     rtol: float | None = None,
@@ -66,6 +67,7 @@ def diff(
 ) -> Diff:
     """Compare the global tensors of two checkpoints, in any formats and layouts, by name.
 
+    Either may be a dict of numpy arrays or torch tensors.
     Beside a published model, a trainer's checkpoint has the names that `to="hf"` gives it.
     Bits must be equal, unless `atol` or `rtol` is given: then |a - b| <= atol + rtol * |b|,
     and dtypes may differ. `a_layout` and `b_layout` describe bare files of ranks.
@@ -83,7 +85,7 @@ def diff(
     }
     a_options = Options.among({"source_layout": a_layout, "source_storage": a_storage} | edits)
     b_options = Options.among({"source_layout": b_layout, "source_storage": b_storage})
-    options = Options.among({"ray": ray, "memory": memory})
+    options = Options.among({"ray": ray_for([a, b], ray), "memory": memory})
 
     def attempt(predict: bool) -> Diff:
         if quantize or adapter or merge_lora or a_options.adapter_scale is not None:

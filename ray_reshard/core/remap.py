@@ -28,6 +28,17 @@ def narrow(tensor: Tensor, axis: int, start: int, stop: int) -> Tensor:
     return crop(tensor, Box.of_shape(tensor.shape).with_range(axis, start, stop))
 
 
+def every(tensor: Tensor, steps: Shape) -> Tensor:
+    """Take the first element along each axis, and then every so many, as `[::step]` does."""
+    old, step = tensor.pieces, ints(steps)
+    new = old.copy()
+    new.start[:], new.stop[:] = -(-old.start // step), -(-old.stop // step)
+    new.offset[:] += ((new.start * step - old.start) * old.strides).sum(axis=1)
+    new.strides[:] *= np.where(new.stop - new.start > 1, step, 1)
+    shape = tuple(-(-length // each) for length, each in zip(tensor.shape, steps, strict=True))
+    return Tensor(shape, tensor.dtype, new.without_empty())
+
+
 def split(tensor: Tensor, axis: int, sizes: Sequence[int]) -> list[Tensor]:
     return split_all([tensor], axis, sizes)[0]
 

@@ -1,10 +1,14 @@
 """Where the bytes of pieces come from."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 ZEROS = -1
 """The source number of a piece that is all zeros."""
+
+State = Mapping[str, Any]
+"""A caller's arrays or tensors by name. It may be nested, and hold plain values too."""
 
 
 class Reader(Protocol):

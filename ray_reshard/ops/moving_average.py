@@ -211,8 +211,8 @@ def _saved_order(checkpoint: Checkpoint, weights: Iterable[str]) -> list[str]:
     A `state_dict()` has the order of `parameters()`, with buffers and tied copies in between.
     """
     values, names = checkpoint.values, []
-    if checkpoint.format in ("torch", "dcp"):
-        names = [*checkpoint.paths, *(checkpoint.tensors if checkpoint.format == "torch" else ())]
+    if checkpoint.format in ("torch", "dcp", "dict"):
+        names = [*checkpoint.paths, *(checkpoint.tensors if checkpoint.format != "dcp" else ())]
     elif "optimizer.parameters.1" not in values:  # DeepSpeed lists the members of each group.
         listed = values.get("optimizer.parameters.0")
         names = list(map(str, listed)) if type(listed) is list else []

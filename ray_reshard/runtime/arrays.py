@@ -6,7 +6,7 @@ straight into the arrays, with no buffer between.
 
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
@@ -136,9 +136,11 @@ class ArrayReader:
         memory: int = DEFAULT_MEMORY,
         *,
         check_finite: bool = False,
+        confirm: Callable[[Sequence[Source]], None] = lambda sources: None,
     ) -> None:
+        """`confirm` is given the sources of each task that has ended, and may refuse them."""
         self._planner = Planner([], sources, predictions)
-        self._memory, self._check_finite = memory, check_finite
+        self._memory, self._check_finite, self._confirm = memory, check_finite, confirm
         self._is_remote = any(source.remote for source in sources)
         self._is_compressed = any_compressed(sources)
         self._pools: set[Pool] = set()
@@ -170,7 +172,9 @@ class ArrayReader:
 
         def run(some: Parts, destination: _Destination) -> Outcome:
             task = planner.task(some, pace.buffers, unchecked)
-            return _fill(task, destination, check_finite=self._check_finite)
+            outcome = _fill(task, destination, check_finite=self._check_finite)
+            self._confirm(task.sources)
+            return outcome
 
         def start(file: int) -> _Group:
             pairs = zip(shards[groups[file]], into[groups[file]], strict=True)

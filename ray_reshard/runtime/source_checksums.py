@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 # The share of a file that is sampled, and the bytes that one more request is as dear as.
 _LOCAL_SHARE, _LOCAL_REQUEST = 1 / 16, 16 * KIB
 _REMOTE_SHARE, _REMOTE_REQUEST = 1 / 32, MIB
-_LEAST_LOCAL_BYTES = 4 * MIB
+LEAST_LOCAL_BYTES = 4 * MIB
 # Smaller tensors are often equal in two models, as norms of ones are.
 _TELLING_TENSOR, _TELLING_ROW = 64 * KIB, 64
 _FEW_TENSORS = 4
@@ -72,12 +72,17 @@ class Recorded:
 
 
 def check_receipts(
-    checkpoint: Checkpoint, roots: Iterable[str], resources: Resources, parts: int = 1
+    checkpoint: Checkpoint,
+    roots: Iterable[str],
+    resources: Resources,
+    parts: float = 1,
+    *,
+    every_file: bool = True,
 ) -> None:
     """Refuse a source of which some weights are as a conversion wrote them, and others are not.
 
     `roots` are the URLs that the user named. A caller that reads one of several `parts` of the
-    checkpoint gets a smaller sample.
+    checkpoint gets a smaller sample. Without `every_file`, it may then have nothing of some files.
     """
     files = _files_behind(checkpoint.tensors.values(), checkpoint.sources)
     needed = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
@@ -86,7 +91,9 @@ def check_receipts(
     for recorded in _read_all(stores):
         used = [file for file in files if file.url in recorded.rows]
         if used:
-            _check(recorded, used, _like(used, recorded, checkpoint), share, resources)
+            _check(
+                recorded, used, _like(used, recorded, checkpoint), share, resources, int(every_file)
+            )
 
 
 def _files_behind(tensors: Iterable[Tensor], sources: Sequence[Source]) -> list[StoredFile]:
@@ -134,13 +141,16 @@ def _check(
     files: list[StoredFile],
     share: float,
     resources: Resources,
+    least_rows: int,
 ) -> None:
     table = recorded.table
 
     def differing(chosen: list[StoredFile], part: float) -> dict[str, list[int]]:
         """Return the rows that differ by file, or none for a file of another size."""
         found: dict[str, list[int]] = {f.url: [] for f in chosen if not recorded.fits(f)}
-        samples = [(f, _sample(recorded, f, part)) for f in chosen if f.url not in found]
+        samples = [
+            (f, _sample(recorded, f, part, least_rows)) for f in chosen if f.url not in found
+        ]
         for row in differing_rows(table, samples, resources):
             url = f"{recorded.folder}/{table.file_names[table.file[row]]}"
             found.setdefault(url, []).append(row)
@@ -154,10 +164,10 @@ def _check(
 
     if files[0].remote:
         changed = differing(used, share * _REMOTE_SHARE)
-    elif sum(file.size for file in files) <= _LEAST_LOCAL_BYTES:
+    elif sum(file.size for file in files) <= LEAST_LOCAL_BYTES:
         changed = differing(files, 1)
     else:
-        least = _LEAST_LOCAL_BYTES / sum(file.size for file in used)
+        least = LEAST_LOCAL_BYTES / sum(file.size for file in used)
         changed = differing(used, share * max(_LOCAL_SHARE, least))
     if not changed or is_saved_anew(changed):
         return
@@ -176,7 +186,7 @@ def _check(
         )
 
 
-def _sample(recorded: Recorded, file: StoredFile, share: float) -> Ints:
+def _sample(recorded: Recorded, file: StoredFile, share: float, least_rows: int) -> Ints:
     """Return rows of about that share of a file, in as many of its tensors as that allows."""
     rows = recorded.rows[file.url]
     if share >= 1:
@@ -194,7 +204,7 @@ def _sample(recorded: Recorded, file: StoredFile, share: float) -> Ints:
         turn[kind] = length[shortest[kind]].argsort().argsort() + delay
     chosen = shortest[turn.argsort()]
     cost = (length[chosen] + (_REMOTE_REQUEST if file.remote else _LOCAL_REQUEST)).cumsum()
-    count = max(1, int(np.searchsorted(cost, share * file.size, side="right")))
+    count = max(least_rows, int(np.searchsorted(cost, share * file.size, side="right")))
     return rows[np.sort(chosen[:count])]
 
 

@@ -3,8 +3,9 @@
 import logging
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -26,6 +27,7 @@ from ray_reshard.core.errors import (
     UsageError,
     some_names,
 )
+from ray_reshard.core.sources import State
 from ray_reshard.discovery.file_kinds import WHOLE_FILES
 from ray_reshard.frameworks.framework import Request
 from ray_reshard.frameworks.registry import file_reader
@@ -40,7 +42,7 @@ log = logging.getLogger(__name__)
 
 _WHOLE_MODEL = re.compile(r"(pytorch_|hf_)?model[-._]|consolidated")
 
-Sources = PathOrUrl | Sequence[PathOrUrl]
+Sources = PathOrUrl | State | Sequence[PathOrUrl | State]
 """Several stand for their mean."""
 
 
@@ -56,9 +58,18 @@ class Inputs:
     template: Checkpoint | None
 
 
-def listed(src: Sources) -> list[PathOrUrl]:
-    if not (many := [src] if isinstance(src, str | os.PathLike) else list(src)):
+def listed(src: Sources) -> list[PathOrUrl | State]:
+    many: list[Any] = [src]
+    if isinstance(src, Iterable) and not isinstance(src, str | Mapping):
+        many = list(src)
+    if not many:
         raise UsageError("No source is given.")
+    for one in many:
+        if not isinstance(one, str | os.PathLike | Mapping):
+            raise UsageError(
+                f"A source is a path, a URL or a dict of tensors, and not a {type(one).__name__}. "
+                "Of a model, pass its state_dict()."
+            )
     return many
 
 
@@ -67,13 +78,16 @@ def read_inputs(src: Sources, request: Request, *, predict: bool) -> Inputs:
     _ = options.strengths  # A mistake in them is reported before anything is read.
     sources, beside, trains = [], [], request.writer.trains and not request.averages
     for location in listed(src):
-        if request.writer.takes_adapter:
+        if request.writer.takes_adapter and not isinstance(location, Mapping):
             location = _own_file_of_adapter(location, options)
         source = read(
             location, options, request.family, predict=predict, optimizer=trains, whole_model=True
         )
         source, saved = with_average_beside(source, options) if options.ema else source, None
-        if options.merge_lora or request.writer.takes_adapter:
+        if isinstance(location, Mapping):
+            if options.merge_lora or request.writer.takes_adapter:
+                source = _with_settings_of_dict(source, options)
+        elif options.merge_lora or request.writer.takes_adapter:
             folder = next(_folders(location, source, options))
             source = with_settings(source, _folders(location, source, options))
             if request.writer.takes_adapter:
@@ -88,6 +102,19 @@ def read_inputs(src: Sources, request: Request, *, predict: bool) -> Inputs:
     *shared, template = _sharing([*sources, *beside, *adapters, template])
     sources, adapters = [*filter(None, shared[:count])], [*filter(None, shared[2 * count :])]
     return Inputs(sources, shared[count : 2 * count], adapters, template)
+
+
+def _with_settings_of_dict(source: Checkpoint, options: Options) -> Checkpoint:
+    """A dict has no folder, so its adapter's settings lie in the one that `config` names."""
+    folders = (
+        [Folder.open(*locate(options.config, options.source_storage))] if options.config else []
+    )
+    if (source := with_settings(source, folders)).adapter_config is None:
+        raise UsageError(
+            "A dict does not say how strong its adapter is. Give config= a folder that holds "
+            "peft's adapter_config.json and the model's config.json."
+        )
+    return source
 
 
 def _folders(location: PathOrUrl, checkpoint: Checkpoint, options: Options) -> Iterator[Folder]:

@@ -26,6 +26,7 @@ from ray_reshard.stages import editing
 from ray_reshard.stages.importing import naming_of
 from ray_reshard.stages.reading import read
 from ray_reshard.storage.folder import Folder
+from ray_reshard.storage.store import stored_files
 from ray_reshard.storage.urls import locate
 
 log = logging.getLogger(__name__)
@@ -53,6 +54,8 @@ def with_average_beside(source: Checkpoint, options: Options) -> Checkpoint:
 
 def _beside(source: Checkpoint, options: Options) -> Iterator[str]:
     """Yield a file in the source's folder, NeMo's `-EMA` twin, and diffusers' `_ema` folder."""
+    if not stored_files(source.sources):
+        return  # A dict has nothing beside it.
     store, url = locate(source.url, options.source_storage)
     around, name = Folder(store, url, {}, []).above(url)
     twin = re.sub(r"(\.ckpt)?$", r"-EMA\1", name, count=1)

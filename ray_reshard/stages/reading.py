@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -17,6 +18,7 @@ from ray_reshard.core.errors import (
     ReshardError,
     UsageError,
 )
+from ray_reshard.core.sources import State
 from ray_reshard.core.tensor import Fusion
 from ray_reshard.discovery.file_kinds import WHOLE_FILES, is_weights
 from ray_reshard.discovery.side_files import as_side_file, read_config, warn_of_idle_globs
@@ -45,7 +47,7 @@ _EXPERT = re.compile(r"experts\.\d+\.")
 
 
 def read(
-    src: PathOrUrl,
+    src: PathOrUrl | State,
     options: Options,
     family: Family | None,
     *,
@@ -53,7 +55,6 @@ def read(
     optimizer: bool = False,
     whole_model: bool = False,
 ) -> Checkpoint:
-    store, url = locate_source(src, options)
     layout_file = None
     if options.source_layout is not None:
         layout_file = _layout_file(options.source_layout, "--source-layout", options)
@@ -64,7 +65,10 @@ def read(
         whole_model=whole_model,
         carry=(options.carry,) if isinstance(options.carry, str) else (*options.carry,),
     )
-    checkpoint, layout = read_checkpoint(store, url, read_options)
+    if isinstance(src, Mapping):
+        checkpoint, layout = _read_dict(src, read_options), None
+    else:
+        checkpoint, layout = read_checkpoint(*locate_source(src, options), read_options)
     own, had_config = _own_config(checkpoint), CONFIG in checkpoint.side_files
     if base is not None:
         checkpoint = with_files_of_base(checkpoint, base, read_options)
@@ -78,6 +82,14 @@ def read(
     warn_of_idle_globs(checkpoint, read_options.carry)
     prove_complete(checkpoint)
     return checkpoint if layout is None else undo_source_layout(checkpoint, layout)
+
+
+def _read_dict(state: State, options: ReadOptions) -> Checkpoint:
+    from ray_reshard.containers.in_memory import read_state
+
+    if options.source_layout is not None:
+        raise UsageError("source_layout describes files of ranks, but the source is a dict.")
+    return read_state(state)
 
 
 def locate_source(src: PathOrUrl, options: Options) -> tuple[Store, str]:

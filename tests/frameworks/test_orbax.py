@@ -117,6 +117,16 @@ def test_diff_reads_chunks_about_once(large, tmp_path, fetched):
     assert sum(fetched) <= 1.1 * 96 * MIB
 
 
+def test_a_stream_reads_chunks_about_once_and_a_slice_only_its_own(large, fetched):
+    source, arrays = large
+    with ray_reshard.open(source, memory=16 * MIB) as opened:
+        assert_same_bits(dict(opened.stream()), arrays)
+        assert sum(fetched) <= 1.1 * 96 * MIB
+        fetched.clear()
+        assert opened.get_slice("b")[::-7, 5].tobytes() == arrays["b"][::-7, 5].tobytes()
+        assert sum(fetched) <= 1.1 * 16 * MIB
+
+
 def test_computations_read_their_chunks_once(tmp_path, fetched):
     values = np.random.default_rng(0).uniform(-4, 4, (2048, 4096)).astype(ml_dtypes.float8_e4m3fn)
     scales = np.float32(2) ** (np.arange(16 * 32, dtype="f4").reshape(16, 32) % 5)

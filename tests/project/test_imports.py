@@ -25,7 +25,7 @@ MAY_IMPORT = {
 }
 MAY_IMPORT["frameworks"] = MAY_IMPORT.keys() - {"planner", "runtime", "report"}
 MAY_IMPORT["stages"] = {*MAY_IMPORT["frameworks"], "frameworks"}
-for outer in ("pipeline", "running", "target", "api", "jobs", "cli"):
+for outer in ("pipeline", "running", "opening", "target", "api", "jobs", "cli"):
     MAY_IMPORT[outer] = {*MAY_IMPORT}
 
 
@@ -51,8 +51,12 @@ def test_folders_import_only_earlier_stages():
 
 
 def test_no_framework_or_unpickler_is_imported_and_ray_stays_in_its_adapters():
-    forbidden = {"torch", "transformers", "paddle", "mindspore", "safetensors", "deepspeed"}
+    forbidden = {"transformers", "paddle", "mindspore", "safetensors", "deepspeed"}
     assert [path for path, name in imports() if name[0] in forbidden] == []
+    # Only a caller who hands over torch's tensors, or asks for them, gets to these.
+    assert {str(path) for path, name in imports() if name[0] in ("torch", "vllm")} == {
+        "containers/in_memory.py",
+    }
     assert [path for path, name in imports() if name[-1] in ("pickle", "Unpickler", "loads")] == []
     assert {str(path) for path, name in imports() if name[0] == "ray"} == {
         "runtime/ray_cluster.py",

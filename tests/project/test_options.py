@@ -13,7 +13,8 @@ from ray_reshard.jobs.schemas import schemas
 from ray_reshard.options import DECLARED, Options
 
 UNSET = msgspec.structs.asdict(Options())
-COMMANDS = [name for name in ray_reshard.__all__ if name.islower() and name != "load"]
+ONLY_IN_PYTHON = ("load", "open", "dcp_reader")
+COMMANDS = [name for name in ray_reshard.__all__ if name.islower() and name not in ONLY_IN_PYTHON]
 
 
 def keywords(name):
