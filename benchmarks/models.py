@@ -40,6 +40,8 @@ def llama_shapes(config):
         "mlp.up_proj": (ffn, width),
         "mlp.down_proj": (width, ffn),
     }
+    if "num_experts" in config:
+        layer = _with_experts(layer, config)
     return {
         "model.embed_tokens.weight": (config["vocab_size"], width),
         **{
@@ -50,6 +52,30 @@ def llama_shapes(config):
         "model.norm.weight": (width,),
         "lm_head.weight": (config["vocab_size"], width),
     }
+
+
+def experts_config(layers=16, experts=128, width=1024, expert_width=128):
+    """Return the config of a Qwen3-MoE. By default it has 6,144 expert matrices in 1.5 GiB."""
+    return llama_config(layers, width, heads=8, kv_heads=2, vocabulary=4096) | {
+        "model_type": "qwen3_moe",
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "head_dim": width // 8,
+        "num_experts": experts,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": expert_width,
+    }
+
+
+def _with_experts(layer, config):
+    width, narrow = config["hidden_size"], config["moe_intermediate_size"]
+    shapes = {name: shape for name, shape in layer.items() if not name.startswith("mlp.")}
+    shapes |= dict.fromkeys(["self_attn.q_norm", "self_attn.k_norm"], (config["head_dim"],))
+    shapes["mlp.gate"] = (config["num_experts"], width)
+    for number in range(config["num_experts"]):
+        expert = f"mlp.experts.{number}"
+        shapes[f"{expert}.gate_proj"] = shapes[f"{expert}.up_proj"] = (narrow, width)
+        shapes[f"{expert}.down_proj"] = (width, narrow)
+    return shapes
 
 
 def llama_405b_with_adam(layers=126):

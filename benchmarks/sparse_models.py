@@ -94,8 +94,11 @@ def _deepseek_layer(config, dense):
         tensors["mlp.gate.weight"] = ("BF16", (count, 7168))
         tensors["mlp.gate.e_score_correction_bias"] = ("F32", (count,))
     for name, shape in linears.items():
-        tensors[f"{name}.weight"] = ("F8_E4M3", shape)
-        tensors[f"{name}.weight_scale_inv"] = ("F32", [math.ceil(n / 128) for n in shape])
+        if config["quantization_config"]:
+            tensors[f"{name}.weight"] = ("F8_E4M3", shape)
+            tensors[f"{name}.weight_scale_inv"] = ("F32", [math.ceil(n / 128) for n in shape])
+        else:
+            tensors[f"{name}.weight"] = ("BF16", shape)
     return tensors
 
 

@@ -1,11 +1,9 @@
 """From a source's URL to the files of a target. No stage reads a weight or calls an earlier one."""
 
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from ray_reshard.core.checkpoint import Checkpoint
+from ray_reshard.core.collector import without_collection
 from ray_reshard.core.shard import FileImage
 from ray_reshard.core.sources import State
 from ray_reshard.core.training import NO_STATE, OptimizerState
@@ -32,18 +30,6 @@ class Conversion:
     arrangement: Arrangement
     images: list[FileImage]
     optimizer: OptimizerState
-
-
-@contextmanager
-def without_collection() -> Iterator[None]:
-    """Metadata is millions of small objects with no cycles, which the collector would rescan."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @without_collection()

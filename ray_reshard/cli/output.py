@@ -1,5 +1,6 @@
 """What the commands share: importing the library late, and printing text and JSON."""
 
+import atexit
 import gc
 import logging
 from collections.abc import Iterator, Sequence
@@ -7,6 +8,8 @@ from contextlib import contextmanager
 
 import click
 import msgspec
+
+from ray_reshard.core.collector import without_collection
 
 
 def printable(text: str) -> str:
@@ -52,9 +55,6 @@ def importing() -> Iterator[None]:
 
     Modules live until the end, so the collector need not scan them, now or at exit.
     """
-    gc.disable()
-    try:
+    atexit.register(gc.freeze)
+    with without_collection():
         yield
-    finally:
-        gc.freeze()
-        gc.enable()

@@ -6,6 +6,7 @@ from functools import partial
 
 from msgspec import structs
 
+from ray_reshard.core.collector import without_collection
 from ray_reshard.core.training import NO_STATE, OptimizerState
 from ray_reshard.discovery.file_kinds import likely_step
 from ray_reshard.options import Options
@@ -159,6 +160,7 @@ class _ConversionRun:
             return conversion, work
         return self._plan(False)
 
+    @without_collection()
     def _plan(self, predict: bool) -> tuple[Conversion, PlannedRun]:
         options, url = self._options, self._target.url
         conversion = lay_out(self._src, options, predict=predict, apart=is_on_nodes(url))

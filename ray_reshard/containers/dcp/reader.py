@@ -3,8 +3,9 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
-from itertools import chain, pairwise
+from itertools import chain, groupby, pairwise
 from typing import Any, TypeVar
 
 import numpy as np
@@ -82,7 +83,8 @@ class Items:
         alike = np.array([bool(contents.head) for contents in found], dtype=bool)[kinds]
         if not predict:
             heads = [found[kind].head for kind in kinds.tolist()]
-            items = [Item(*listing.item(row)[:2], len(head)) for row, head in enumerate(heads)]
+            files = map(listing.texts.__getitem__, listing.file.tolist())
+            items = list(map(Item, files, listing.offset.tolist(), map(len, heads)))
             alike &= np.array(self._fetch(items, lambda row, head: head == heads[row]), dtype=bool)
         odd = np.flatnonzero(~alike)
         kinds[odd] = len(found) + np.arange(len(odd))
@@ -162,16 +164,25 @@ class Items:
     def _fetch(self, items: Sequence[Item], use: Callable[[int, bytes], R]) -> list[R]:
         """Read stretches, neighbours in one request, and keep only what `use` makes of each."""
 
-        def request(rows: list[int]) -> list[tuple[int, R]]:
-            file, start, _ = items[rows[0]]
-            stop = max(items[row].offset + items[row].length for row in rows)
-            data = self._files[file].read(start, stop - start)
-            places = [(row, items[row].offset - start) for row in rows]
-            return [(row, use(row, data[at : at + items[row].length])) for row, at in places]
+        def request(runs: list[list[int]]) -> list[tuple[int, R]]:
+            used = []
+            with closing(self._files[items[runs[0][0]].file].open()) as reader:
+                for rows in runs:
+                    start = items[rows[0]].offset
+                    stop = max([items[row].offset + items[row].length for row in rows])
+                    if data := memoryview(bytearray(stop - start)):
+                        reader.read_into(start, data)
+                    for row in rows:
+                        _, offset, length = items[row]
+                        used.append((row, use(row, bytes(data[offset - start :][:length]))))
+            return used
 
-        gap = _MAX_REMOTE_GAP if self._store.remote else _MAX_LOCAL_GAP
-        batches = self._store.map(request, _neighbours(items, gap))
-        results = dict(pair for batch in batches for pair in batch)
+        if self._store.remote:
+            work = [[rows] for rows in _neighbours(items, _MAX_REMOTE_GAP)]
+        else:  # Opening a file costs more than reading a header from it.
+            runs = _neighbours(items, _MAX_LOCAL_GAP)
+            work = [list(same) for _, same in groupby(runs, lambda rows: items[rows[0]].file)]
+        results = dict(pair for batch in self._store.map(request, work) for pair in batch)
         return [results[row] for row in range(len(items))]
 
 

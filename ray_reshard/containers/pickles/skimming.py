@@ -177,7 +177,7 @@ class _Skimmer(Unframing):
     def _skim(self, at: int) -> int:
         """Take the run that starts at a position, if there is one. Return where to go on."""
         opening = _OPENING.match(self._buffer, at)
-        if not opening or len(self._memo) < _SHORT_MEMO or not self._marks:
+        if not opening or not self._marks:
             return at
         entry = int.from_bytes(opening[1] or opening[2], "little")
         for form in self._forms:
@@ -185,7 +185,10 @@ class _Skimmer(Unframing):
                 continue
             window = self._window_of(form, opening[0])
             rows = window.rows_from(at)
-            if rows.stop - rows.start >= _MIN_RUN:
+            memoizes = window.entries[rows.stop] > window.entries[rows.start]
+            if rows.stop - rows.start >= _MIN_RUN and not (
+                memoizes and len(self._memo) < _SHORT_MEMO
+            ):
                 run = RecordRun(form, [column[rows] for column in window.columns])
                 self._skip_entries(run, window, rows)
                 self._runs.append((run, holder))
