@@ -30,6 +30,7 @@ from ray_reshard.planner.parts import Parts
 from ray_reshard.planner.segments import address, file_of
 from ray_reshard.planner.steps import Steps, transposes_much
 from ray_reshard.planner.tasks import Pace, Planner, Task
+from ray_reshard.runtime.decompression import DecodedChunks
 from ray_reshard.runtime.executor import ThreadExecutor, local_cores
 from ray_reshard.runtime.filling import Filler
 from ray_reshard.runtime.progress import silent
@@ -54,10 +55,6 @@ class ArraySink:
         self.arrays = arrays
         self._starts = list(accumulate(map(len, arrays), initial=0))
 
-    @staticmethod
-    def of_sizes(sizes: Sequence[int]) -> "ArraySink":
-        return ArraySink([np.empty(size, dtype=np.uint8) for size in sizes])
-
     def open(self) -> "ArraySink":
         return self
 
@@ -73,7 +70,7 @@ class ArraySink:
         pass
 
 
-class _Destination:
+class Destination:
     """The arrays of one planned file, as a single buffer that spans them all.
 
     One request can then fill many arrays. The buffer also spans memory that is not theirs, so
@@ -107,10 +104,16 @@ class _Destination:
         return Steps(len(self.buffer), blocks, zeros, self._places[order], fill)
 
 
-def _fill(task: Task, destination: _Destination, *, check_finite: bool) -> Outcome:
+def fill_arrays(
+    task: Task,
+    destination: Destination,
+    *,
+    check_finite: bool = False,
+    decoded: DecodedChunks | None = None,
+) -> Outcome:
     if task.buffers.step:  # Only a task that works in steps lets go of the chunks that it decodes.
         sinks = {int(file_of(task.parts.start[0])): destination.sink}
-        return CopyJob(task, sinks, checksums=False, check_finite=check_finite)()
+        return CopyJob(task, sinks, checksums=False, check_finite=check_finite, decoded=decoded)()
     with ExitStack() as stack:
         readers = stack.enter_context(closing(Handles(lambda n: task.sources[n].open())))
         filler = Filler(task, readers, Requests(task.buffers, stack), check_finite=check_finite)
@@ -170,9 +173,9 @@ class ArrayReader:
         parts = planner.parts.take(np.argsort(planner.parts.start))
         edges = file_of(parts.start).searchsorted(np.arange(len(groups) + 1)).tolist()
 
-        def run(some: Parts, destination: _Destination) -> Outcome:
+        def run(some: Parts, destination: Destination) -> Outcome:
             task = planner.task(some, pace.buffers, unchecked)
-            outcome = _fill(task, destination, check_finite=self._check_finite)
+            outcome = fill_arrays(task, destination, check_finite=self._check_finite)
             self._confirm(task.sources)
             return outcome
 
@@ -182,7 +185,7 @@ class ArrayReader:
             if edges[file] == edges[file + 1]:
                 return _Group(deque(arrays), deque())
             runs = self._divide(planner, parts.take(slice(*edges[file : file + 2])), pace)
-            destination = _Destination(file, arrays)
+            destination = Destination(file, arrays)
             return _Group(deque(arrays), deque(pool.submit(run, r, destination) for r in runs))
 
         before = list(accumulate(sizes, initial=0))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from itertools import chain, count, islice, pairwise, tee
+from itertools import accumulate, chain, count, islice, pairwise, tee
 
 import numpy as np
 
@@ -18,14 +18,15 @@ from ray_reshard.core.units import MIB
 from ray_reshard.planner.buffers import LEAST_MEMORY, Buffers
 from ray_reshard.planner.compressed import any_compressed, joined, memory_for_chunks
 from ray_reshard.planner.tasks import Pace, Planner, Task
-from ray_reshard.runtime.arrays import ArraySink
+from ray_reshard.runtime.arrays import Destination, fill_arrays
 from ray_reshard.runtime.decompression import DecodedChunks
 from ray_reshard.runtime.reductions import with_reductions
 from ray_reshard.runtime.resources import Resources
-from ray_reshard.runtime.task import CopyJob
+from ray_reshard.runtime.task import Workspace
 
 _BATCH = 32 * MIB
 _TILE = 1 << 17
+_ALIGNMENT = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +75,7 @@ class _CompareJob:
     batches: list[_Batch]
     tolerance: Tolerance | None
     memory: int
+    workspaces: tuple[Workspace, Workspace]
 
     def __call__(self) -> tuple[int, list[tuple[int, Mismatch]]]:
         with ExitStack() as stack:
@@ -85,11 +87,11 @@ class _CompareJob:
     def _compare(self, batch: _Batch, decoded: list[DecodedChunks]) -> list[tuple[int, Mismatch]]:
         sides = []
         for side, task in enumerate(batch.tasks):
-            sink = ArraySink.of_sizes(
-                [chunk.box.size * chunk.dtypes[side].size for chunk in batch.chunks]
-            )
-            CopyJob(task, {batch.number: sink}, checksums=False, decoded=decoded[side])()
-            sides.append(sink.arrays)
+            sizes = [chunk.box.size * chunk.dtypes[side].size for chunk in batch.chunks]
+            starts = list(accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0))
+            room = np.frombuffer(self.workspaces[side].buffer(starts[-1]), np.uint8)
+            sides.append([room[at : at + size] for at, size in zip(starts, sizes, strict=False)])
+            fill_arrays(task, Destination(batch.number, sides[-1]), decoded=decoded[side])
         tile = min(_TILE, self.memory // 512)
         return [
             (chunk.pair, mismatch)
@@ -124,8 +126,9 @@ def compare(
     waiting = map(_Batch, count(), batches, tasks)
     edges = pairwise(chain([0], joined(ahead, least=0)))
     groups = (list(islice(waiting, stop - first)) for first, stop in edges)
+    workspaces = Workspace(), Workspace()
     jobs = (
-        _CompareJob(group, tolerance, share)
+        _CompareJob(group, tolerance, share, workspaces)
         for group in groups
         if thorough or any(chunk.pair not in found for batch in group for chunk in batch.chunks)
     )
@@ -192,13 +195,17 @@ def _tasks(
         demand=planner.demand,
     )
     runs = planner.divide(Pace(buffers, _BATCH, concurrency=1, whole_files=True))
-    return planner.tasks(runs, replace(buffers, decoded=decoded))
+    return planner.tasks(
+        runs, replace(buffers, decoded=decoded) if decoded else buffers.without_step()
+    )
 
 
 def _mismatches(
     chunk: _ComparedBox, first: Array, second: Array, tolerance: Tolerance | None, tile: int
 ) -> Iterator[Mismatch]:
     dtype_a, dtype_b = chunk.dtypes
+    if dtype_a == dtype_b and len(first) % 8 == 0 and (first.view("u8") == second.view("u8")).all():
+        return
     first, second = first.view(f"u{dtype_a.size}"), second.view(f"u{dtype_b.size}")
     for start in range(0, len(first), tile):
         a, b = first[start : start + tile], second[start : start + tile]
