@@ -90,6 +90,7 @@ TEST_TOOLS := hypothesis jsonschema psutil pytest pytest-timeout safetensors
 	$(PYTHON) -m venv .venv-interop
 	.venv-interop/bin/pip install --quiet --compile --editable '.[interop]'
 	tests/interop/scripts/install_torchtitan.sh
+	tests/interop/scripts/install_quantisers.sh
 	touch $@
 
 # The peers of the benchmarks that compute. They run on the newer transformers of .venv-interop.

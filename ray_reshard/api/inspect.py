@@ -8,10 +8,12 @@ import numpy as np
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.training import NO_STATE, OptimizerState
 from ray_reshard.core.wrappers import is_training_state
+from ray_reshard.ops.config import stated_quantisation
 from ray_reshard.options import Options
 from ray_reshard.pipeline import open_source
 from ray_reshard.running import on_nodes
 from ray_reshard.stages.optimizer import in_source
+from ray_reshard.stages.quantising import packed_sizes
 from ray_reshard.storage.retries import with_retry_budget
 from ray_reshard.storage.urls import PathOrUrl, StorageOptions
 
@@ -96,20 +98,23 @@ def _text(value: object) -> str | None:
 
 def _count_parameters(checkpoint: Checkpoint) -> int:
     """Count the elements of weights and biases. Tied weights that share their bytes count once."""
-    known = checkpoint.parameters
+    known, packed = checkpoint.parameters, packed_sizes(checkpoint)
     distinct = {
-        tensor.pieces.table.tobytes(): tensor.size
+        tensor.pieces.table.tobytes(): packed.get(name, tensor.size)
         for name, tensor in checkpoint.tensors.items()
-        if not (name in known.states or known.is_scale(name) or is_training_state(name))
+        if name in packed
+        or not (name in known.states or known.is_scale(name) or is_training_state(name))
     }
     return sum(distinct.values())
 
 
 def _quantization(checkpoint: Checkpoint) -> str | None:
     """Return the config's method, and the dtypes of the weights that have scales."""
-    config, tensors = checkpoint.config or {}, checkpoint.tensors
-    stated = config.get("quantization_config")
-    keys = ("quant_method", "format", "quant_algo")
-    words = [_text(stated.get(key)) for key in keys] if isinstance(stated, dict) else []
+    stated, tensors = stated_quantisation(checkpoint), checkpoint.tensors
+    words = [_text(stated.get(key)) for key in ("quant_method", "format", "quant_algo")]
+    if stated.get("load_in_4bit"):
+        words.append(_text(stated.get("bnb_4bit_quant_type")))
+    elif stated.get("load_in_8bit"):
+        words.append("int8")
     words += sorted({tensors[weight].dtype.name for weight in checkpoint.parameters.grids.values()})
     return ", ".join(filter(None, words)) or None

@@ -8,13 +8,13 @@ from ray_reshard.compute.dequantize import QUANTISERS_FILES
 from ray_reshard.compute.quantize import Recipe
 from ray_reshard.compute.recipes import Choice
 from ray_reshard.compute.schemes.recognising import recognise
-from ray_reshard.compute.schemes.scheme import TENSOR_WIDE
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.errors import UnsupportedError, some_names
 from ray_reshard.core.parameter import is_activation_scale
 from ray_reshard.core.wrappers import is_training_state
 from ray_reshard.model.bind import Weights
 from ray_reshard.model.formulas import Scope
+from ray_reshard.ops.config import stated_quantisation
 from ray_reshard.sharding.scales import quantization_settings
 
 log = logging.getLogger(__name__)
@@ -70,7 +70,7 @@ def recipe_like(template: Checkpoint, checkpoint: Checkpoint, default: Choice) -
     settings = quantization_settings(template.config)
     for name, cause in found.misfits.items():
         raise UnsupportedError(f"--quantize cannot imitate {name!r} of {template.url}: {cause}.")
-    if not (found.weights and settings):
+    if not (found.weights and stated_quantisation(template)):
         raise UnsupportedError(
             f"--quantize names {template.url}, which has no quantised weights, or no "
             "quantization_config in its config.json."
@@ -79,12 +79,9 @@ def recipe_like(template: Checkpoint, checkpoint: Checkpoint, default: Choice) -
     known = found.weights.keys() | template.tensors.keys()
     strays = [name for name in (*default.matrices, *default.stacks) if name not in known]
     for weight in chosen:
-        scales = template.tensors[weight.names["scale"]]
-        is_shared = len(weight.shape) == 3 and scales.size < weight.shape[0]
-        if is_shared or (weight.scheme.zero and weight.scheme.block == TENSOR_WIDE):
+        if why := weight.scheme.why_unwritten:
             raise UnsupportedError(
-                f"--quantize cannot imitate {weight.weight!r} of {template.url}, which has one "
-                "scale for several experts, or one zero point for the whole tensor."
+                f"--quantize cannot imitate {weight.weight!r} of {template.url}: {why}."
             )
         if checkpoint.tensors[weight.weight].shape != weight.float_shape:
             strays.append(weight.weight)

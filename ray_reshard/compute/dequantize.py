@@ -4,13 +4,15 @@ import logging
 import math
 from dataclasses import replace
 
+from ray_reshard.compute.schemes import bitsandbytes
 from ray_reshard.compute.schemes.decoding import Decode
+from ray_reshard.compute.schemes.module import Module
 from ray_reshard.compute.schemes.recognising import (
     foreign_cause,
     recognise,
     without_settings,
 )
-from ray_reshard.compute.schemes.scheme import Part, Quantised
+from ray_reshard.compute.schemes.scheme import MisfitError, Part, Quantised
 from ray_reshard.core import remap
 from ray_reshard.core.checkpoint import Checkpoint, Comparison
 from ray_reshard.core.computed import FLOAT32, WHOLE, Input, compute
@@ -19,30 +21,27 @@ from ray_reshard.core.errors import UnsupportedError
 from ray_reshard.core.parameter import is_activation_scale, is_quantised
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.ops.changes import Changes, changed
-from ray_reshard.ops.config import with_config
+from ray_reshard.ops.config import MODELOPT_FILE, stated_quantisation, with_config
 from ray_reshard.ops.packing import shape_record
-from ray_reshard.sharding.scales import quantization_settings
 
 log = logging.getLogger(__name__)
 
-QUANTISERS_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
+QUANTISERS_FILES = (MODELOPT_FILE, "quantize_config.json", "quant_config.json")
 
 
 def dequantize(checkpoint: Checkpoint, dtype: DType | None) -> Checkpoint:
     """Return the checkpoint with no trace of its quantisation. No weight is read yet."""
     found, dtype = recognise(checkpoint), dtype or model_dtype(checkpoint)
-    for name, cause in found.misfits.items():
-        raise UnsupportedError(
-            f"Tensor {name!r} of {checkpoint.url} cannot be dequantized: {cause}. "
-            "The library that made it may be able to."
-        )
-    if foreign := foreign_cause(quantization_settings(checkpoint.config)):
+    flat = {module.weight for module in found.flat}
+    for name in (name for name in found.misfits if name not in flat):
+        raise _refusal(checkpoint, name, found.misfits[name])
+    if foreign := foreign_cause(stated_quantisation(checkpoint)):
         raise UnsupportedError(
             f"{checkpoint.url} cannot be dequantized: {foreign}. Use the library that made it."
         )
-    if not found.weights:
+    if not (found.weights or flat):
         log.warning("--dequantize found no quantised weights in %s.", checkpoint.url)
-    changes: Changes = {}
+    changes = _from_bitsandbytes(checkpoint, found.flat, dtype)
     for name, weight in found.weights.items():
         changes |= {stored: {} for stored in weight.stored}
         changes[weight.names["codes"]] = {name: _dequantized(checkpoint, weight, dtype)}
@@ -58,6 +57,28 @@ def dequantize(checkpoint: Checkpoint, dtype: DType | None) -> Checkpoint:
     return checkpoint if config is None else with_config(checkpoint, without_settings(config))
 
 
+def _from_bitsandbytes(checkpoint: Checkpoint, modules: list[Module], dtype: DType) -> Changes:
+    changes: Changes = {}
+    records = bitsandbytes.records(checkpoint, modules)
+    for module in modules:
+        name = module.weight
+        try:
+            tensor, used = bitsandbytes.decoded(checkpoint, module, records)
+        except MisfitError as error:
+            raise _refusal(checkpoint, name, str(error)) from None
+        if more := [part for part in checkpoint.parameters.quantised[name] if part not in used]:
+            raise _refusal(checkpoint, name, f"{more[0]!r} is no part of its format")
+        changes |= {part: {} for part in used} | {name: {name: replace(tensor, dtype=dtype)}}
+    return changes
+
+
+def _refusal(checkpoint: Checkpoint, name: str, cause: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"Tensor {name!r} of {checkpoint.url} cannot be dequantized: {cause}. "
+        "The library that made it may be able to."
+    )
+
+
 def dequantize_alike(first: Checkpoint, second: Checkpoint) -> tuple[Checkpoint, Checkpoint]:
     """A weight is rounded to the dtype that it has in the other checkpoint, if that is plain."""
     found = [recognise(side) for side in (first, second)]
@@ -66,7 +87,7 @@ def dequantize_alike(first: Checkpoint, second: Checkpoint) -> tuple[Checkpoint,
         for side, each in zip((first, second), found, strict=True)
     ]
     for side, other, each in zip(sides, sides[::-1], found, strict=True):
-        for name in each.weights.keys() & other.tensors.keys():
+        for name in (each.weights.keys() | each.misfits.keys()) & other.tensors.keys():
             if (dtype := other.tensors[name].dtype).is_float:
                 side.tensors[name] = replace(side.tensors[name], dtype=dtype)
     return sides[0], sides[1]
@@ -74,10 +95,9 @@ def dequantize_alike(first: Checkpoint, second: Checkpoint) -> tuple[Checkpoint,
 
 def model_dtype(checkpoint: Checkpoint) -> DType:
     """Return that of the largest weight that is not quantised."""
-    plain = [
-        t for n, t in checkpoint.tensors.items() if n.endswith("weight") and not is_quantised(t)
-    ]
-    plain = [tensor for tensor in plain if tensor.dtype.is_float]
+    packed = checkpoint.parameters.quantised  # Their codes may lie in floats.
+    plain = [t for n, t in checkpoint.tensors.items() if n.endswith("weight") and n not in packed]
+    plain = [tensor for tensor in plain if tensor.dtype.is_float and not is_quantised(tensor)]
     return max(plain, key=lambda tensor: tensor.size).dtype if plain else BY_NAME["bfloat16"]
 
 

@@ -1,5 +1,6 @@
 """--quantize: rounding chosen weights to a scheme, with no calibration."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping
@@ -38,11 +39,15 @@ class Recipe:
     shapes: Mapping[str, Shape] = field(default_factory=dict)
     """Those of parts that are not stored as plain matrices."""
 
+    def is_single(self, part: str) -> bool:
+        """Whether a part is one number, even for a stack of matrices."""
+        return part in self.shapes and math.prod(self.shapes[part]) == 1
+
 
 def quantize(checkpoint: Checkpoint, recipe: Recipe) -> Checkpoint:
     """No weight is read yet."""
     matrices = {weight.weight: _matrices(checkpoint, weight) for weight in recipe.weights}
-    wide = _tensor_scales(checkpoint, recipe.weights, matrices)
+    wide = _tensor_scales(checkpoint, recipe, matrices)
     literals: dict[object, Tensor] = {}
     changes: Changes = {}
     for weight in recipe.weights:
@@ -53,7 +58,8 @@ def quantize(checkpoint: Checkpoint, recipe: Recipe) -> Checkpoint:
         parts = changes[weight.weight] = {}
         for role, part in weight.scheme.parts.items():
             name, made = weight.names[role], [_turned(one[role], part) for one in each]
-            tensor = remap.stack(made) if len(weight.shape) == 3 else made[0]
+            is_stack = len(weight.shape) == 3 and not recipe.is_single(name)
+            tensor = remap.stack(made) if is_stack else made[0]
             parts[name] = (
                 remap.reshape(tensor, recipe.shapes[name]) if name in recipe.shapes else tensor
             )
@@ -62,9 +68,9 @@ def quantize(checkpoint: Checkpoint, recipe: Recipe) -> Checkpoint:
                 literals[weight.shape] = shape_record(checkpoint, weight.shape, BY_NAME["int64"])
             parts[weight.shape_record] = literals[weight.shape]
     checkpoint = changed(checkpoint, changes)
-    return with_config(
-        checkpoint, without_settings(checkpoint.config or {}) | {KEY: recipe.settings}
-    )
+    # A model that is imitated may state its settings in a file of their own.
+    stated = {KEY: recipe.settings} if recipe.settings else {}
+    return with_config(checkpoint, without_settings(checkpoint.config or {}) | stated)
 
 
 def _matrices(checkpoint: Checkpoint, weight: Quantised) -> list[Tensor]:
@@ -74,25 +80,26 @@ def _matrices(checkpoint: Checkpoint, weight: Quantised) -> list[Tensor]:
 
 
 def _tensor_scales(
-    checkpoint: Checkpoint, weights: list[Quantised], matrices: dict[str, list[Tensor]]
+    checkpoint: Checkpoint, recipe: Recipe, matrices: dict[str, list[Tensor]]
 ) -> dict[tuple[str, int], Tensor]:
     """Return the scale that spans each matrix, by its weight and its place, if it has one."""
-    groups: defaultdict[tuple[str, int, Scheme], list[str]] = defaultdict(list)
-    for weight in weights:
+    groups: defaultdict[tuple[str, int, Scheme], list[tuple[str, int]]] = defaultdict(list)
+    for weight in recipe.weights:
         group = weight.weight
         if weight.scheme.global_scale:
             for number, pattern in enumerate(_FUSED):
                 group = pattern.sub(f"<{number}>", group)
         elif weight.scheme.block != TENSOR_WIDE:
             continue
+        is_single = recipe.is_single(weight.names.get("global_scale", weight.names["scale"]))
         for place in range(len(matrices[weight.weight])):
-            groups[group, place, weight.scheme].append(weight.weight)
+            groups[group, 0 if is_single else place, weight.scheme].append((weight.weight, place))
     found: dict[tuple[str, int], Tensor] = {}
-    for (_, place, scheme), names in groups.items():
-        members = [(name, [Input(matrices[name][place])]) for name in names]
+    for (_, _, scheme), places in groups.items():
+        members = [(name, [Input(matrices[name][place])]) for name, place in places]
         result = (1, 1), (scheme.global_scale or scheme.scale).dtype
         scale = reduce(checkpoint, TensorScale(scheme), members, result)
-        found |= {(name, place): scale for name in names}
+        found |= dict.fromkeys(places, scale)
     return found
 
 

@@ -1,23 +1,28 @@
 """Everything that is known of a checkpoint before its weights are read."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ray_reshard.core.arrays import Ints
+import numpy as np
+
+from ray_reshard.core import remap
+from ray_reshard.core.arrays import Array, Ints
 from ray_reshard.core.box import Box
 from ray_reshard.core.documents import parse_json
 from ray_reshard.core.dtypes import BYTE
 from ray_reshard.core.mesh import Mesh
 from ray_reshard.core.parameter import Parameters
 from ray_reshard.core.placement import Placement
-from ray_reshard.core.sources import MemorySource, Source
+from ray_reshard.core.sources import ZEROS, MemorySource, Source
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.core.training import Run
+from ray_reshard.core.units import MIB
 
 CONFIG = "config.json"
+_LONGEST_READ = 8 * MIB
 
 
 @dataclass(frozen=True, slots=True)
@@ -172,3 +177,24 @@ class Checkpoint:
         text = self.literal(name, json.dumps(document, indent=2).encode() + b"\n")
         config = document if name == CONFIG else self.config
         return replace(self, config=config, side_files={**self.side_files, name: text})
+
+
+def read_bits(tensor: Tensor, sources: Sequence[Source]) -> Array:
+    """Return the bits of a small tensor that is stored in its own dtype."""
+    bits = np.zeros(tensor.shape, f"u{tensor.dtype.size}")
+    pieces = tensor.pieces.take((tensor.pieces.replica == 0) & (tensor.pieces.source != ZEROS))
+    columns = (pieces.source, pieces.offset, pieces.start, pieces.stop, pieces.strides)
+    for number, offset, start, stop, strides in zip(*columns, strict=True):
+        lengths = stop - start
+        if (span := int((lengths - 1) @ strides) + bits.itemsize) > _LONGEST_READ:
+            # It is a part of wider rows, which are read one by one.
+            axis = int(np.argmax((lengths - 1) * strides))
+            halves = remap.split(
+                tensor, axis, [tensor.shape[axis] // 2, -(-tensor.shape[axis] // 2)]
+            )
+            return np.concatenate([read_bits(half, sources) for half in halves], axis)
+        with closing(sources[number].open()) as reader:
+            reader.read_into(int(offset), memoryview(data := bytearray(span)))
+        place = tuple(map(slice, start, stop))
+        bits[place] = np.ndarray(tuple(lengths), bits.dtype, data, strides=tuple(strides))
+    return bits

@@ -24,6 +24,7 @@ LEAVES: dict[str, LeafKind] = {
     "weight_zero_point": "zero_point",
     **dict.fromkeys(_OF_ACTIVATIONS, "activation_scale"),
     "scale": "scale",
+    "weight_weight_scale": "scale",  # ModelOpt's stack `Y` has `Y_weight_scale`.
 }
 """What `X.weight` may have beside it as `X.<leaf>`. Any other `Y` has `Y_bias`, `Y_scale`..."""
 
@@ -31,16 +32,17 @@ _ENDINGS = tuple(leaf.removeprefix("weight_") for leaf in LEAVES)
 # Parts of quantised modules that follow no weight of ours, and that no cast may touch.
 _OTHER_SCALES = re.compile(
     r"(weight|input|[qkv]|prob)_scale(_2|_ub)?|\w*_scale_inv|scales|\w*absmax|\w*quant_map|SCB"
+    r"|bitsandbytes__\w+|\w+_proj_weight_scale(_2)?"
 )
 # Codes that share words, and so have neither the name nor the shape of their weight.
 _PACKED = re.compile(r"(.*\.)?(qweight|weight_packed|codes|W_q|trellis)")
 _PART = re.compile(
-    r"(.*\.)?(weight_(\w*scale\w*|zero_point|packed|shape|g_idx)"
-    r"|qweight|qzeros|g_idx|scales|biases|codebooks|W_q|trellis|absmax|SCB)"
+    r"(.*\.)?(weight_(\w*scale\w*|zero_point|packed|shape|g_idx|format)|pre_quant_scale"
+    r"|qweight|qzeros|g_idx|scales|biases|codebooks|W_q|trellis|absmax|SCB|svdquant_lora_[ab])"
 )
-_STACK_PART = re.compile(
-    r"(.*_proj)_(blocks|scales?|packed)|(.*)_scale_inv|(.*\bweight)\.\w*absmax"
-)
+_STACK_PART = re.compile(r"(.*_proj)_(blocks|scales?|packed|weight_scale(?:_2)?)|(.*)_scale_inv")
+# bitsandbytes puts these below the name of the weight itself.
+_BELOW_WEIGHT = re.compile(r"(.*)\.((nested_)?(absmax|quant_map)|quant_state\.bitsandbytes__\w+)")
 _ACTIVATION_SCALE = re.compile(
     r"((\w+_proj_)?input|output|\w*activation|[qkv]|kv|prob)_((global_)?scale(_ub)?|zero_point)"
 )
@@ -161,10 +163,14 @@ class Parameters:
                 found[self.grids[name]].append(name)
             elif name in self.states:
                 continue
+            elif (match := _BELOW_WEIGHT.fullmatch(name)) and (
+                match[1] in self.tensors or match[1].endswith("weight")
+            ):
+                found[match[1]].append(name)
             elif match := _PART.fullmatch(name):
                 found[f"{match[1] or ''}weight"].append(name)
             elif match := _STACK_PART.fullmatch(name):
-                found[match[1] or match[3] or match[4]].append(name)
+                found[match[1] or match[3]].append(name)
             elif is_quantised(tensor) and (name.endswith("weight") or tensor.dtype.is_float):
                 found[name].append(name)
         return dict(found)

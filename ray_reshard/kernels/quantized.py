@@ -90,7 +90,7 @@ def _grid(shape: Shape, block: Shape, first_row: int = 0) -> Shape:
 
 
 @inlined
-def _spread(grid: Matrix, index: int, width: int, columns: int, into: Row) -> Row:
+def spread_row(grid: Matrix, index: int, width: int, columns: int, into: Row) -> Row:
     """Return a row of a grid with a value for each column. `into` has `LANES` to spare."""
     values = row(grid, index)
     if width == 1:
@@ -108,9 +108,14 @@ def _spread(grid: Matrix, index: int, width: int, columns: int, into: Row) -> Ro
     return into
 
 
+def spread_scratch(columns: int) -> Array:
+    """Return two rows of float32 for `spread_row` to fill."""
+    return np.empty((2, columns + LANES), np.float32)
+
+
 def _scratch(columns: int) -> tuple[Array, Array]:
     """Return rows for the scales and zero points of each column, and one for its code."""
-    return np.empty((2, columns + LANES), np.float32), np.zeros((1, columns + LANES), np.uint8)
+    return spread_scratch(columns), np.zeros((1, columns + LANES), np.uint8)
 
 
 def decode(
@@ -154,9 +159,9 @@ def _decode(codes: Codes, has_zeros: bool, dtype: DType) -> Loop:
         for i in range(out.rows):
             band, within = divmod(first_row % height + i, height)
             if i == 0 or within == 0:
-                scale = _spread(scales, band, width, out.columns, row(spread, 0))
+                scale = spread_row(scales, band, width, out.columns, row(spread, 0))
                 if has_zeros:
-                    zero = _spread(zeros, band, width, out.columns, row(spread, 1))
+                    zero = spread_row(zeros, band, width, out.columns, row(spread, 1))
             code, made = unpack(stored, first_row, i, row(unpacked, 0)), row(out, i)
             for j in range(out.columns):
                 value = value_of(code[j])
@@ -330,9 +335,9 @@ def _encode(codes: Codes, has_zeros: bool, dtype: DType, has_unit: bool) -> Loop
         for i in range(values.rows):
             band, within = divmod(i, height)
             if within == 0:
-                scale = _spread(scales, band, width, values.columns, row(spread, 0))
+                scale = spread_row(scales, band, width, values.columns, row(spread, 0))
                 if has_zeros:
-                    zero = _spread(zeros, band, width, values.columns, row(spread, 1))
+                    zero = spread_row(zeros, band, width, values.columns, row(spread, 1))
             bits, code = row(values, i), row(unpacked, 0) if is_packed else row(stored, i)
             errors, norm = f32(0), f32(0)
             for j in range(values.columns):

@@ -45,7 +45,6 @@ _LOCAL_NUMBERS = (
 )
 _SIZE_KEY = re.compile(r"^(num|n)_|_(size|dim|heads|layers|experts|rank)$")
 _FP8 = BY_NAME["float8_e4m3fn"]
-_MODELOPT_CONFIG = "hf_quant_config.json"
 _EMBEDDING = "embed_tokens.weight"
 _FURTHER_TOKENS = re.compile(r"nextn|mtp")
 
@@ -180,7 +179,7 @@ def require_scales(checkpoint: Checkpoint) -> None:
 
 def _require_loadable_quantisation(checkpoint: Checkpoint, parts: Collection[str]) -> None:
     url, tensors = checkpoint.url, checkpoint.tensors
-    is_stated = is_described_as_quantised(checkpoint) or _MODELOPT_CONFIG in checkpoint.side_files
+    is_stated = is_described_as_quantised(checkpoint)
     if (parts or checkpoint.has_stand_ins) and checkpoint.config is not None and not is_stated:
         raise LayoutError(
             f"{url} has quantised weights{f', as {min(parts)!r} shows' if parts else ''}, but the "

@@ -6,8 +6,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from ray_reshard.core.checkpoint import CONFIG, Checkpoint
+from ray_reshard.sharding.scales import quantization_settings
 
 log = logging.getLogger(__name__)
+
+MODELOPT, MODELOPT_FILE = "modelopt", "hf_quant_config.json"
 
 _IDLE = {"transformers_version", "_name_or_path"}
 _QUANTISATION = ("quantization_config", "compression_config")
@@ -92,7 +95,20 @@ def _as_computed(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def is_described_as_quantised(checkpoint: Checkpoint) -> bool:
-    return unquantised(checkpoint.config or {}) != (checkpoint.config or {})
+    config = checkpoint.config or {}
+    return unquantised(config) != config or MODELOPT_FILE in checkpoint.side_files
+
+
+def stated_quantisation(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return the config's settings, or else those of ModelOpt's own file, as vLLM does.
+
+    ModelOpt's releases nest them or not, and name the method in several ways or not at all.
+    """
+    settings = quantization_settings(checkpoint.config) or checkpoint.json_file(MODELOPT_FILE)
+    inner = settings.get("quantization")
+    flat = settings | inner if isinstance(inner, dict) else settings
+    method = str(flat.get("quant_method") or MODELOPT * ("quant_algo" in flat))
+    return flat | {"quant_method": MODELOPT} if method.startswith(MODELOPT) else settings
 
 
 def unquantised(config: dict[str, Any]) -> dict[str, Any]:

@@ -51,8 +51,15 @@ def block_of(weights: Mapping[str, Any]) -> Shape:
     return (WHOLE, WHOLE)
 
 
+def has_block_axes(scale: Shape, weight: Shape) -> bool:
+    """Whether a matrix's scales keep an axis of length 1 for each side of a block."""
+    return len(weight) == 2 and len(scale) == 4 and scale[1::2] == (1, 1)
+
+
 def varying_axes(name: str, scale: Shape, weight: Shape) -> Axes:
     """Return, for each axis of a scale, the weight's axis that it runs along, if any."""
+    if has_block_axes(scale, weight):
+        return (0 if scale[0] > 1 else None, None, 1 if scale[2] > 1 else None, None)
     per_row = len(scale) == 1 and scale == weight[:1]
     first = 0 if per_row else len(weight) - len(scale)
     has_blocks = name.endswith(_BLOCK_SCALE) and len(scale) == len(weight)

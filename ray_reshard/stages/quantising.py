@@ -1,6 +1,7 @@
 """The edits that concern quantised weights. Their arithmetic is imported only if there are any."""
 
 import logging
+import math
 from typing import TYPE_CHECKING
 
 from ray_reshard.core.checkpoint import Checkpoint
@@ -9,8 +10,8 @@ from ray_reshard.core.parameter import is_quantised
 from ray_reshard.frameworks.framework import Request
 from ray_reshard.model.bind import Weights
 from ray_reshard.ops.casting import parse_dtype
+from ray_reshard.ops.config import stated_quantisation
 from ray_reshard.sharding.rules import RuleLayout
-from ray_reshard.sharding.scales import quantization_settings
 
 if TYPE_CHECKING:
     from ray_reshard.compute.schemes.scheme import Quantised
@@ -41,7 +42,7 @@ def dequantized(checkpoint: Checkpoint, request: Request) -> Checkpoint:
 
 def _may_be_quantised(checkpoint: Checkpoint) -> bool:
     tensors = checkpoint.tensors.values()
-    return bool(quantization_settings(checkpoint.config)) or any(map(is_quantised, tensors))
+    return bool(stated_quantisation(checkpoint)) or any(map(is_quantised, tensors))
 
 
 def quantized(weights: Weights, request: Request, template: Checkpoint | None) -> Weights:
@@ -103,7 +104,19 @@ def _standing_in(
     return with_stand_ins(checkpoint, packed)
 
 
+def packed_sizes(checkpoint: Checkpoint) -> dict[str, int]:
+    """Return how many weights each tensor of codes holds, in the schemes that we know."""
+    if not _may_be_packed(checkpoint):
+        return {}
+    from ray_reshard.compute.schemes.bitsandbytes import count_of_codes
+    from ray_reshard.compute.schemes.recognising import recognise
+
+    found = recognise(checkpoint)
+    sizes = {weight.names["codes"]: math.prod(weight.shape) for weight in found.weights.values()}
+    return sizes | {each.weight: count_of_codes(each) for each in found.flat if "weight" in each}
+
+
 def _may_be_packed(checkpoint: Checkpoint) -> bool:
-    if quantization_settings(checkpoint.config).get("quant_method") not in (None, "fp8"):
+    if stated_quantisation(checkpoint).get("quant_method") not in (None, "fp8"):
         return True
     return any(t.ndim > 1 and "int" in t.dtype.name for t in checkpoint.tensors.values())

@@ -132,6 +132,15 @@ def test_a_fine_tune_takes_the_form_of_a_quantised_model(bench, form):
         assert np.linalg.norm(array - exact) <= limit * np.linalg.norm(exact), name
 
 
+@pytest.mark.parametrize("name", ["modelopt nvfp4", "modelopt fp8"])
+@pytest.mark.parametrize("leaf", ["pre_quant_scale", "svdquant_lora_a"])
+def test_a_weight_that_means_nothing_without_more_tensors_is_not_dequantized(bench, name, leaf):
+    tensors, config = quantised(FORMS[name], layers=1)
+    source = bench.source(tensors | {f"{UP}.{leaf}": np.ones(128, BF16)}, config)
+    with pytest.raises(UnsupportedError, match=rf"{UP}.{leaf}' is no part"):
+        bench.convert(source, dequantize=True)
+
+
 def test_the_experts_of_gpt_oss(bench):
     rng, name = np.random.default_rng(0), "mlp.experts.down_proj"
     blocks, scales = nibbles(rng, 3, 40, 2, 16), exponents(rng, 3, 40, 2)

@@ -18,7 +18,7 @@ def written(source, **options):
     return {name: (tensor.dtype.name, tensor.shape) for name, tensor in tensors.items()}
 
 
-@pytest.mark.parametrize("name", [n for n in LISTINGS if "nvfp4" not in n] or ["any"])
+@pytest.mark.parametrize("name", LISTINGS or ["any"])
 def test_every_ordinary_job_takes_it(tmp_path, name):
     listing, source = shared_path(f"published/{name}.json.xz"), tmp_path / "model"
     subprocess.run([sys.executable, SHARED / "bin/sparse-checkpoint", listing, source], check=True)

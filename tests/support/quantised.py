@@ -202,6 +202,25 @@ FORMS = {
             e2m1(p["weight_packed"]), p["weight_scale"].astype("f4") / p["weight_global_scale"]
         ),
     ),
+    "modelopt nvfp4": Form(
+        {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16},
+        lambda rng, rows, columns: {
+            "weight": nibbles(rng, rows, columns // 2),
+            "weight_scale": rng.uniform(1, 448, (rows, columns // 16)).astype(FP8),
+            "weight_scale_2": np.array(8.1e-5, "f4"),
+            "input_scale": np.array(0.01, "f4"),
+        },
+        lambda p: times(e2m1(p["weight"]), p["weight_scale"].astype("f4") * p["weight_scale_2"]),
+    ),
+    "modelopt fp8": Form(
+        {"quant_method": "modelopt", "quant_algo": "FP8"},
+        lambda rng, rows, columns: {
+            "weight": _fp8(rng, rows, columns),
+            "weight_scale": np.array(0.001, "f4"),
+            "input_scale": np.array(0.01, "f4"),
+        },
+        lambda p: p["weight"].astype("f4") * p["weight_scale"],
+    ),
     "deepseek v4 fp4": Form(
         _FP8_BLOCKS | {"scale_fmt": "ue8m0"},
         lambda rng, rows, columns: {

@@ -52,6 +52,8 @@ def cases(bench):
     yield "mean of mixed types", [bench.source({"w": awkward((40, 50), t)}) for t in MIXED], {}
     tuned = bench.source(*floats(seed=5, layers=1))
     for name, form in FORMS.items():
+        if name.startswith("modelopt"):  # The first release did not read it.
+            continue
         source = bench.source(*quantised(form, layers=1))
         yield f"{name} to bfloat16", source, {"dequantize": True}
         if name not in IMPROVED:

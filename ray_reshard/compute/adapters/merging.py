@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -14,12 +13,11 @@ from ray_reshard.compute.adapters.changes import Change, Changes, Update
 from ray_reshard.compute.adapters.files import without_adapter_files
 from ray_reshard.compute.adapters.live import LiveModel, as_trained_class
 from ray_reshard.core import remap
-from ray_reshard.core.arrays import Array
-from ray_reshard.core.checkpoint import CONFIG, Checkpoint
+from ray_reshard.core.checkpoint import CONFIG, Checkpoint, read_bits
 from ray_reshard.core.computed import FLOAT32, is_computed
 from ray_reshard.core.dtypes import DType
 from ray_reshard.core.errors import UnsupportedError, some_names
-from ray_reshard.core.sources import ZEROS, Source
+from ray_reshard.core.sources import Source
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.core.tokenizer import (
     is_tokenizer_file,
@@ -237,28 +235,7 @@ def _are_equal(one: Tensor, other: Tensor, sources: Sequence[Source]) -> bool:
     rows = max(1, _BLOCK // (math.prod(one.shape[1:]) * one.dtype.size))
     for stop in range(one.shape[0], 0, -rows):
         blocks = (remap.narrow(tensor, 0, max(0, stop - rows), stop) for tensor in (one, other))
-        first, second = (_read(replace(block, dtype=one.dtype), sources) for block in blocks)
+        first, second = (read_bits(replace(block, dtype=one.dtype), sources) for block in blocks)
         if not np.array_equal(first, second):
             return False
     return True
-
-
-def _read(tensor: Tensor, sources: Sequence[Source]) -> Array:
-    """Return the bits of a small tensor that is stored in its own dtype."""
-    bits = np.zeros(tensor.shape, f"u{tensor.dtype.size}")
-    pieces = tensor.pieces.take((tensor.pieces.replica == 0) & (tensor.pieces.source != ZEROS))
-    columns = (pieces.source, pieces.offset, pieces.start, pieces.stop, pieces.strides)
-    for number, offset, start, stop, strides in zip(*columns, strict=True):
-        lengths = stop - start
-        if (span := int((lengths - 1) @ strides) + bits.itemsize) > 2 * _BLOCK:
-            # It is a part of wider rows, which are read one by one.
-            axis = int(np.argmax((lengths - 1) * strides))
-            halves = remap.split(
-                tensor, axis, [tensor.shape[axis] // 2, -(-tensor.shape[axis] // 2)]
-            )
-            return np.concatenate([_read(half, sources) for half in halves], axis)
-        with closing(sources[number].open()) as reader:
-            reader.read_into(int(offset), memoryview(data := bytearray(span)))
-        place = tuple(map(slice, start, stop))
-        bits[place] = np.ndarray(tuple(lengths), bits.dtype, data, strides=tuple(strides))
-    return bits

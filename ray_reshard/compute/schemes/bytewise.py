@@ -18,6 +18,7 @@ from ray_reshard.core.arrays import Shape
 from ray_reshard.core.computed import WHOLE
 from ray_reshard.core.dtypes import BY_NAME, BYTE, DType
 from ray_reshard.core.errors import some_names
+from ray_reshard.ops.config import MODELOPT
 from ray_reshard.sharding.scales import block_of
 
 USUAL_BLOCK = (128, 128)
@@ -80,4 +81,5 @@ def _stated_block(module: Module) -> list[Shape]:
     match module.settings.get("weight_block_size"):
         case [int(rows), int(columns)]:
             return [(max(rows, 1), max(columns, 1))]
-    return []
+    # ModelOpt's settings may be silent on a module. These are its fp8, block fp8 and MXFP8.
+    return [TENSOR_WIDE, (1, WHOLE), USUAL_BLOCK, (1, 32)] if module.method == MODELOPT else []

@@ -31,7 +31,7 @@ class Decode(Kernel):
     def __call__(self, origin: Shape, inputs: Sequence[Tile], out: Sequence[Tile]) -> None:
         scheme, parts = self.scheme, dict(zip(self.scheme.parts, inputs, strict=True))
         block = block_within(scheme, out[0].shape)
-        scales, zeros = as_factors(parts["scale"], parts.get("global_scale")), None
+        scales, zeros = as_factors(scheme, parts["scale"], parts.get("global_scale")), None
         if scheme.zero:
             zeros = _zero_points(scheme, parts["zero"], origin[0])[: len(scales)]
         if scheme.index:
@@ -41,11 +41,7 @@ class Decode(Kernel):
         stored = (parts["codes"].bits, scheme.stored_codes, scales, zeros, block, origin[0])
         if decode(out[0], *stored):
             return
-        if not np.isfinite(scales).all():
-            raise UnfitValuesError(
-                "has a scale that is NaN or infinite, and cannot be dequantized. "
-                "Copy the file again, or convert an earlier checkpoint."
-            )
+        require_finite_scales(scales)
         # A code that is itself NaN or infinite stays so, as it would in a cast.
         decode(exact := Tile.empty(out[0].shape, FLOAT32), *stored)
         is_made = ~np.isfinite(exact.array)
@@ -55,16 +51,27 @@ class Decode(Kernel):
             raise UnfitValuesError(too_large_for(out[0].dtype))
 
 
+def require_finite_scales(*scales: Array) -> None:
+    if not all(np.isfinite(each).all() for each in scales):
+        raise UnfitValuesError(
+            "has a scale that is NaN or infinite, and cannot be dequantized. "
+            "Copy the file again, or convert an earlier checkpoint."
+        )
+
+
 def block_within(scheme: Scheme, shape: Shape) -> Shape:
     """Return the rows and columns that share a scale, as loops take them for a box."""
     return scheme.block[0] or _ALL_ROWS, scheme.block[1] or shape[1]
 
 
-def as_factors(scales: Tile, global_scale: Tile | None) -> Array:
+def as_factors(scheme: Scheme, scales: Tile, global_scale: Tile | None) -> Array:
     """Return what codes are multiplied by, as float32."""
     if scales.dtype == BYTE:  # Powers of two are mostly stored as plain bytes.
         scales = Tile(scales.bits, BY_NAME[POWERS_OF_TWO])
-    return widened(scales) if global_scale is None else widened(scales) / widened(global_scale)
+    if global_scale is None:
+        return widened(scales)
+    factors, overall = widened(scales), widened(global_scale)
+    return factors * overall if scheme.global_multiplies else factors / overall
 
 
 def _zero_points(scheme: Scheme, stored: Tile, first_row: int) -> Array:

@@ -39,7 +39,7 @@ class Encode(Kernel):
         scheme, values = self.scheme, inputs[0]
         block, global_scale = block_within(scheme, values.shape), None
         if scheme.block == TENSOR_WIDE:
-            factors, zeros = as_factors(inputs[1], None), None
+            factors, zeros = as_factors(scheme, inputs[1], None), None
             largest = factors.item() * scheme.element.largest
         else:
             global_scale = inputs[1] if scheme.global_scale else None
@@ -47,10 +47,10 @@ class Encode(Kernel):
             largest = _require_finite(reach.max())
             _write_scales(out[1], scheme, reach, global_scale)
             if scheme.search and global_scale:
-                search_scales(out[1], values, widened(global_scale).item(), *scheme.search)
+                search_scales(out[1], values, _divisor(scheme, global_scale).item(), *scheme.search)
             elif scheme.search:
                 halve_scales(out[1].bits, values, reach)
-            factors = as_factors(out[1], global_scale)
+            factors = as_factors(scheme, out[1], global_scale)
             zeros = None if scheme.symmetric else _zero_points(scheme, below / factors)
             if scheme.zero:
                 _write_zero_points(out[2], scheme, np.zeros_like(reach) if zeros is None else zeros)
@@ -78,9 +78,16 @@ class TensorScale(LargestMagnitude):
         if scheme.global_scale is None:
             _write_scales(scale, scheme, largest, None)
         else:
-            exact = scheme.element.largest * limits(scheme.scale.dtype)[1] / largest
-            _store(scale, np.where(np.isfinite(exact), exact, 1))
+            reach = scheme.element.largest * limits(scheme.scale.dtype)[1]
+            exact = largest / reach if scheme.global_multiplies else reach / largest
+            _store(scale, np.where(np.isfinite(reach / largest), exact, 1))
         return scale
+
+
+def _divisor(scheme: Scheme, global_scale: Tile) -> Array:
+    """Return what the stored scales of blocks are divided by."""
+    stored = widened(global_scale)
+    return np.minimum(1 / stored, limits(FLOAT32)[1]) if scheme.global_multiplies else stored
 
 
 def _reach(scheme: Scheme, values: Tile, block: Shape) -> tuple[Array, Array]:
@@ -116,7 +123,7 @@ def _write_scales(out: Tile, scheme: Scheme, reach: Array, global_scale: Tile | 
         return _write_powers_of_two(out, scales.view(np.int32) + (1 << MANTISSA) - 1 >> MANTISSA)
     least, most = limits(out.dtype)
     if global_scale is not None:
-        scales = np.minimum(scales * widened(global_scale), most)
+        scales = np.minimum(scales * _divisor(scheme, global_scale), most)
     # No scale is 0, since a block of zeros would then give NaN.
     return _store(out, np.maximum(scales, max(least, float(np.finfo(np.float32).tiny))))
 

@@ -11,6 +11,7 @@ from ray_reshard.core.computed import shape_over
 from ray_reshard.core.dtypes import BYTE
 from ray_reshard.core.parameter import part_name
 from ray_reshard.core.tensor import Tensor
+from ray_reshard.sharding.scales import has_block_axes
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +45,7 @@ class Module:
         matrix, stored = shape[-2:], self[leaf].shape
         grid = stored[len(shape) - 2 :] if math.prod(stored) > 1 else ()
         grid = (*grid, 1, 1)[:2] if len(grid) < 2 else grid
+        grid = grid[::2] if has_block_axes(stored, shape) else grid
         for blocks in candidates:
             fitting = {
                 tuple(

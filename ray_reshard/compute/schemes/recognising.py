@@ -4,18 +4,25 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ray_reshard.compute.schemes import bytewise, compressed_tensors, fp4, gptq_awq
+from ray_reshard.compute.schemes import (
+    bitsandbytes,
+    bytewise,
+    compressed_tensors,
+    fp4,
+    gptq_awq,
+    modelopt,
+)
 from ray_reshard.compute.schemes.module import Module
 from ray_reshard.compute.schemes.scheme import MisfitError, Quantised, UnknownSchemeError
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.dtypes import BYTE
 from ray_reshard.core.errors import some_names
 from ray_reshard.core.parameter import is_quantised
-from ray_reshard.sharding.scales import quantization_settings
+from ray_reshard.ops.config import MODELOPT, stated_quantisation
 
 KEY = "quantization_config"
-_FP8 = (None, "fp8", "mxfp8", "fbgemm_fp8", "modelopt")
-_METHODS = (*_FP8, compressed_tensors.METHOD, "mxfp4", "gptq", "awq")
+_FP8 = (None, "fp8", "mxfp8", "fbgemm_fp8", MODELOPT)
+_METHODS = (*_FP8, compressed_tensors.METHOD, "mxfp4", "gptq", "awq", bitsandbytes.METHOD)
 _ORDINARY = ("scale", "scales", "biases", "codebooks")
 
 
@@ -28,14 +35,21 @@ class Recognised:
     """Those of them that are not damaged, as far as we can tell."""
     opaque: list[str] = field(default_factory=list)
     """Those of them whose tensors do not even show the weight's shape."""
+    flat: list[Module] = field(default_factory=list)
+    """Those of them that bitsandbytes made. They can be dequantized, and no more."""
 
 
 def recognise(checkpoint: Checkpoint) -> Recognised:
-    settings = quantization_settings(checkpoint.config)
+    settings = stated_quantisation(checkpoint)
     found, foreign = Recognised(), foreign_cause(settings)
     for weight, names in checkpoint.parameters.quantised.items():
         module = Module(weight, checkpoint.tensors, settings)
         try:
+            if is_flat := bitsandbytes.holds(module):
+                found.flat.append(module)
+                raise UnknownSchemeError(
+                    "it is in a format of bitsandbytes, which is only read, as by --dequantize"
+                )
             if (recognise_one := _recogniser(module, names)) is None:
                 continue
             if foreign:
@@ -48,7 +62,7 @@ def recognise(checkpoint: Checkpoint) -> Recognised:
             found.misfits[weight] = str(error)
             if isinstance(error, UnknownSchemeError):
                 found.unknown.add(weight)
-            if foreign or _is_packed(module):
+            if foreign or is_flat or _is_packed(module) or modelopt.holds(module):
                 found.opaque.append(weight)
     return found
 
@@ -68,6 +82,8 @@ def _recogniser(module: Module, names: list[str]) -> Callable[[Module], Quantise
         return fp4.recognise_packed if is_bytes else compressed_tensors.recognise
     if "weight_blocks" in module and module["weight_blocks"].dtype == BYTE:
         return fp4.recognise_blocks
+    if modelopt.holds(module):
+        return modelopt.recognise
     if "weight" not in module or not is_quantised(module["weight"]):
         is_plain = set(names) <= {module.name(leaf) for leaf in _ORDINARY}
         return None if is_plain and ("weight" in module or not module.settings) else unknown

@@ -99,7 +99,8 @@ class Scheme:
     index: Part | None = None
     """Each column's group."""
     global_scale: Part | None = None
-    """It divides the other scales."""
+    """It divides the other scales, or with `global_multiplies` multiplies them."""
+    global_multiplies: bool = False
     exponents: Literal["mx", "up"] | None = None
     """How a scale that must be a power of two is chosen."""
     fills_negative_range: bool = False
@@ -128,6 +129,15 @@ class Scheme:
         return self.codes.per != (1, 1)
 
     @property
+    def why_unwritten(self) -> str | None:
+        """Return why the encoder cannot make it, if it cannot."""
+        if self.zero and self.block == TENSOR_WIDE:
+            return "it has one zero point for the whole tensor"
+        if self.global_scale and not self.search:
+            return "its scales must suit a kernel that multiplies in fp8"
+        return None
+
+    @property
     def stored_codes(self) -> Codes:
         """Return how the loops find the codes. Packed integers are unsigned in their files."""
         if isinstance(element := self.element, Float8):
@@ -145,7 +155,8 @@ class Scheme:
         parts = (self.codes, self.scale, self.zero, self.index, self.global_scale)
         forms = [part and (part.dtype.name, part.per) for part in parts]
         rules = (self.exponents, self.fills_negative_range, self.search, self.symmetric)
-        return self.element.name, forms, self.lanes, self.zeros_less_one, *rules
+        stored = (self.lanes, self.zeros_less_one, self.global_multiplies)
+        return self.element.name, forms, *stored, *rules
 
 
 @dataclass(frozen=True, slots=True)
