@@ -169,6 +169,8 @@ def require_scales(checkpoint: Checkpoint) -> None:
     kept = checkpoint.tensors
     for weight, parts in Parameters(gone | kept).quantised.items():
         has_codes = any(name in kept and is_quantised(kept[name]) for name in (weight, *parts))
+        # bitsandbytes may keep its codes in floats.
+        has_codes |= weight in kept and f"{weight}.absmax" in parts
         if has_codes and (lost := [name for name in parts if name in gone and name not in kept]):
             raise LayoutError(
                 f"{some_names(lost)} of {checkpoint.url} is left out, and without it the "

@@ -32,10 +32,8 @@ def dequantized(checkpoint: Checkpoint, request: Request) -> Checkpoint:
         if not ((found := recognise(checkpoint)).weights or found.misfits):
             return checkpoint
         if options.quantize is None:
-            log.warning(
-                "%s is quantised, and the result is not. To get its form back, add --quantize %s.",
-                *(checkpoint.url, checkpoint.url),
-            )
+            back = f" To get its form back, add --quantize {checkpoint.url}." * (not found.flat)
+            log.warning("%s is quantised, and the result is not.%s", checkpoint.url, back)
         return dequantize(checkpoint, parse_dtype(options.dtype) if options.dtype else None)
     return dequantize(checkpoint, parse_dtype(options.dtype or "bf16"))
 

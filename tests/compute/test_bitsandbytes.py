@@ -99,9 +99,11 @@ def test_a_scale_that_is_not_finite_stops_the_run(bench, leaf):
         bench.convert(bench.source(tensors, CONFIG), dequantize=True)
 
 
-def test_codes_are_not_selected_without_their_state(bench):
+@pytest.mark.parametrize("options", [{"exclude": "*.quant_state.*"}, {"include": "*.weight"}])
+def test_codes_are_not_selected_without_their_state(bench, options):
+    source = bench.source(four_bits((8, 64), storage=BF16)[0], CONFIG)
     with pytest.raises(LayoutError, match=r"quant_state.*left out"):
-        bench.convert(bench.source(four_bits((8, 64))[0], CONFIG), exclude="*.quant_state.*")
+        bench.convert(source, **options)
 
 
 def test_int8_that_is_tiled_for_a_gpu_is_refused(bench):
