@@ -1,1 +1,1 @@
-"""Pure functions on arrays."""
+"""Tensors that are computed from others: quantised, adapted, averaged or merged."""

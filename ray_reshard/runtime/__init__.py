@@ -1,1 +1,1 @@
-"""Moving the bytes: the copy kernel, the executors and the commit."""
+"""Moving the bytes: running tasks, in threads or on Ray, and their checksums."""

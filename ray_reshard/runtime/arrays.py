@@ -70,7 +70,7 @@ class ArraySink:
         pass
 
 
-class Destination:
+class TargetArrays:
     """The arrays of one planned file, as a single buffer that spans them all.
 
     One request can then fill many arrays. The buffer also spans memory that is not theirs, so
@@ -106,7 +106,7 @@ class Destination:
 
 def fill_arrays(
     task: Task,
-    destination: Destination,
+    destination: TargetArrays,
     *,
     check_finite: bool = False,
     decoded: DecodedChunks | None = None,
@@ -173,7 +173,7 @@ class ArrayReader:
         parts = planner.parts.take(np.argsort(planner.parts.start))
         edges = file_of(parts.start).searchsorted(np.arange(len(groups) + 1)).tolist()
 
-        def run(some: Parts, destination: Destination) -> Outcome:
+        def run(some: Parts, destination: TargetArrays) -> Outcome:
             task = planner.task(some, pace.buffers, unchecked)
             outcome = fill_arrays(task, destination, check_finite=self._check_finite)
             self._confirm(task.sources)
@@ -185,7 +185,7 @@ class ArrayReader:
             if edges[file] == edges[file + 1]:
                 return _Group(deque(arrays), deque())
             runs = self._divide(planner, parts.take(slice(*edges[file : file + 2])), pace)
-            destination = Destination(file, arrays)
+            destination = TargetArrays(file, arrays)
             return _Group(deque(arrays), deque(pool.submit(run, r, destination) for r in runs))
 
         before = list(accumulate(sizes, initial=0))

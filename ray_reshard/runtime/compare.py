@@ -18,7 +18,7 @@ from ray_reshard.core.units import MIB
 from ray_reshard.planner.buffers import LEAST_MEMORY, Buffers
 from ray_reshard.planner.compressed import any_compressed, joined, memory_for_chunks
 from ray_reshard.planner.tasks import Pace, Planner, Task
-from ray_reshard.runtime.arrays import Destination, fill_arrays
+from ray_reshard.runtime.arrays import TargetArrays, fill_arrays
 from ray_reshard.runtime.decompression import DecodedChunks
 from ray_reshard.runtime.reductions import with_reductions
 from ray_reshard.runtime.resources import Resources
@@ -91,7 +91,7 @@ class _CompareJob:
             starts = list(accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0))
             room = np.frombuffer(self.workspaces[side].buffer(starts[-1]), np.uint8)
             sides.append([room[at : at + size] for at, size in zip(starts, sizes, strict=False)])
-            fill_arrays(task, Destination(batch.number, sides[-1]), decoded=decoded[side])
+            fill_arrays(task, TargetArrays(batch.number, sides[-1]), decoded=decoded[side])
         tile = min(_TILE, self.memory // 512)
         return [
             (chunk.pair, mismatch)

@@ -74,13 +74,18 @@ def _join(address: str) -> None:
         ) from None
 
 
-def _shipped() -> dict[str, list[str]]:
+def _shipped() -> dict[str, object]:
     """Upload the package, so that workers need only its dependencies.
 
     In a submitted job, Ray refuses a module object, and any field that the job has set.
     """
     job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}"))
-    wanted = {"py_modules": list(ray_reshard.__path__), "excludes": ["__pycache__"]}
+    wanted = {
+        "py_modules": list(ray_reshard.__path__),
+        "excludes": ["__pycache__"],
+        # Images often set this, and every worker of every run would then compile the package.
+        "env_vars": {"PYTHONDONTWRITEBYTECODE": ""},
+    }
     return {key: value for key, value in wanted.items() if key not in job.get("runtime_env", {})}
 
 

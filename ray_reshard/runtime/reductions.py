@@ -20,7 +20,7 @@ from ray_reshard.runtime.resources import Resources
 
 
 @dataclass(frozen=True, slots=True)
-class _Job:
+class _ReductionJob:
     task: Task
     owners: dict[int, int]
 
@@ -70,7 +70,7 @@ def _reduce(
     for number, reduction in reductions.items():
         if not waiting[number]:
             resources.reduced[reduction] = _finish(reduction, reduction.reducer.start())
-    jobs = map(_Job, level.tasks(), level.owners)
+    jobs = map(_ReductionJob, level.tasks(), level.owners)
     for found, read in resources.executor.run(jobs, level.pace.concurrency):
         traffic += read
         for number, total in found:
