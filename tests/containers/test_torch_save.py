@@ -122,7 +122,7 @@ REFUSED = {
     "bytes are lost": SOUND[:300] + SOUND[301:],
     "Git LFS pointer": LFS_POINTER,
     "it is empty": b"",
-    r"before PyTorch 1\.6": b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20",
+    "does not start like one": b"\x80\x02}." * 100,
     "compressed": saved({"w": WEIGHT}, zipfile.ZIP_DEFLATED),
     "little-endian": saved({"w": WEIGHT}, byteorder=b"big"),
     "TorchScript": saved({}, **{"constants.pkl": b""}),

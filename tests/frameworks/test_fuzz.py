@@ -5,10 +5,12 @@ import os
 import pickle
 import pickletools
 import random
+import re
 import shutil
 import tracemalloc
 import zipfile
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,7 +23,7 @@ from ray_reshard.core.errors import ReshardError
 from ray_reshard.stages.finding import read_checkpoint
 from ray_reshard.storage.local import LocalStore
 from tests.support.shared import shared_path
-from tests.support.torch_files import zipped
+from tests.support.torch_files import in_rows, save_dcp, saved, saved_as_tar, saved_in_2017, zipped
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "150"))
 MAX_MEMORY = 32 << 20
@@ -139,6 +141,48 @@ def test_damaged_bytes(case, pattern, tmp_path):
     path, attempt = opener(case, pattern, tmp_path)
     sound = path.read_bytes()
     assert survive(attempt, lambda rng: with_bytes_damaged(sound, rng))
+
+
+LEGACY = {
+    "python-2": (Path(__file__).parents[1] / "data/python-2/training.pth.tar").read_bytes(),
+    "views": saved_in_2017(np.arange(20, dtype=np.float32)),
+    "tar": saved_as_tar(np.arange(20, dtype=np.float32)).rstrip(b"\0"),
+}
+
+
+@pytest.mark.parametrize("case", LEGACY)
+def test_torch_save_files_from_before_the_zip(case, tmp_path):
+    sound, path = LEGACY[case], tmp_path / "model.pt"
+
+    def attempt(data):
+        path.write_bytes(data)
+        prove_complete(read_checkpoint(LocalStore(), str(path), ReadOptions())[0])
+
+    attempt(sound)
+    opcodes = []
+    for start in (match.start() for match in re.finditer(b"\x80\x02", sound)):
+        with contextlib.suppress(ValueError):  # Those two bytes may also be data.
+            opcodes += [(start + at, start + end) for at, end in value_opcodes(sound[start:])]
+    assert survive(attempt, lambda rng: with_bytes_damaged(sound, rng))
+    assert survive(attempt, lambda rng: with_a_value_replaced(sound, rng, opcodes))
+
+
+def test_the_metadata_of_one_rank_among_several(tmp_path):
+    weight = np.arange(24, dtype=np.float32).reshape(8, 3)
+    for rank in range(4):
+        shape, chunks = in_rows(weight, 2)
+        tensors = {"w": (shape, [chunks[rank % 2]]), "norm": in_rows(weight[0], 1)}
+        save_dcp(tmp_path, tensors, {"step": saved(3)}, file_of=lambda _, r=rank: f"__{r}_0.distcp")
+        path = (tmp_path / ".metadata").rename(tmp_path / f"__{rank}.metadata")
+
+    def attempt(data):
+        path.write_bytes(data)
+        prove_complete(read_checkpoint(LocalStore(), str(tmp_path), ReadOptions())[0])
+
+    attempt(sound := path.read_bytes())
+    opcodes = value_opcodes(sound)
+    assert survive(attempt, lambda rng: with_bytes_damaged(sound, rng))
+    assert survive(attempt, lambda rng: with_a_value_replaced(sound, rng, opcodes))
 
 
 def test_wrong_values_in_the_metadata_of_a_distributed_checkpoint(tmp_path):

@@ -2,6 +2,8 @@
 
 import io
 import pickle
+import struct
+import tarfile
 import zipfile
 from collections import defaultdict
 from pathlib import Path
@@ -42,6 +44,8 @@ class _Pickler(pickle._Pickler):
         self.storages = []
 
     def persistent_id(self, value):
+        if isinstance(value, Persistent):
+            return value.saved_id
         if not isinstance(value, Storage):
             return None
         self.storages.append(value.array)
@@ -98,6 +102,62 @@ def save(path, value, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(saved(value, **options))
     return path
+
+
+class Persistent:
+    """What a pickle refers to by this id."""
+
+    def __init__(self, saved_id):
+        self.saved_id = saved_id
+
+
+def _pickles(*values):
+    return b"".join(pickled(value)[0] for value in values)
+
+
+def _elements(array):
+    return struct.pack("<q", array.size) + array.tobytes()
+
+
+def saved_in_2017(array):
+    """Return a file in the manner of PyTorch 0.1 to 0.4, with views of a flat float32 array."""
+    kind, rebuild = Named("torch.FloatStorage"), Named("torch._utils._rebuild_tensor")
+    whole = Persistent(("storage", kind, "77", "cpu", array.size, None))
+    part = Persistent(("storage", kind, "77", "cpu", array.size, ("78", 5, 12)))
+    parameter, matrix = Named("torch.nn.parameter.Parameter"), rebuild(whole, 1, (2, 3), (1, 4))
+    state = {
+        "matrix": matrix,
+        "in_a_view": rebuild(part, 2, (5,), (2,)),
+        "parameter": parameter(matrix, True),
+        "variable": parameter(state=(matrix, None, None, True, False)),
+        "by_state": Named("torch.FloatTensor")(state=(whole, 3, (4,), (1,))),
+    }
+    return _pickles(0x1950A86A20F9469CFC6C, 1001, {}, state, ["77"]) + _elements(array)
+
+
+def saved_as_tar(array):
+    """Return the tar of PyTorch 0.1, with views of a flat float32 array."""
+    kind = Named("torch.FloatTensor")
+    parameter = Named("torch.nn.parameter.Parameter")
+    state = {"matrix": parameter(state=(Persistent("1"), None, None, True, False))}
+    members = {
+        "sys_info": _pickles({}),
+        "pickle": _pickles(state | {"in_a_view": Persistent("2")}),
+        "tensors": _pickles(2, (1, 77, kind))
+        + struct.pack("<2i5q", 2, -1, 2, 3, 1, 4, 1)
+        + _pickles((2, 78, kind))
+        + struct.pack("<2i3q", 1, 0, 5, 2, 2),
+        "storages": _pickles(1, (77, "cpu", Named("torch.FloatStorage")))
+        + _elements(array)
+        + _pickles([(78, 77, 5, 12)]),
+    }
+    file = io.BytesIO()
+    with tarfile.open(fileobj=file, mode="w:", format=tarfile.PAX_FORMAT) as tar:
+        for name, data in members.items():
+            member = tarfile.TarInfo(name)
+            member.size, member.mtime = len(data), 0.5  # Such a time takes an extended header.
+            tar.addfile(member, io.BytesIO(data))
+    return file.getvalue()
 
 
 def dtensor(local, shape, placements, coordinates):

@@ -85,7 +85,11 @@ class Machine:
         window: int,
         *,
         blobs: bool = False,
+        persistent: Callable[[Any], Any] | None = None,
     ) -> None:
+        self.stopped_at = 0
+        """How many bytes the pickle took, once it is loaded."""
+        self._persistent = persistent or (lambda saved_id: Instance(PERSISTENT, (saved_id,)))
         self._read, self._size, self._url, self._blobs = read, size, url, blobs
         self._first_window = self._window = window
         self._buffer, self._base, self._fetched = b"", 0, 0
@@ -191,6 +195,7 @@ class Machine:
             elif code in _CONSTANTS:
                 push(_CONSTANTS[code])
             elif code == 0x2E:  # STOP
+                self.stopped_at = self._base + at
                 return pop()
             else:
                 at = self._rare(code, at)
@@ -201,7 +206,7 @@ class Machine:
             case 0x87:  # TUPLE3
                 stack[-3:] = ((stack[-3], stack[-2], stack[-1]),)
             case 0x51:  # BINPERSID
-                stack[-1] = Instance(PERSISTENT, (stack[-1],))
+                stack[-1] = self._persistent(stack[-1])
             case 0x5D:  # EMPTY_LIST
                 stack.append([])
             case 0x8F:  # EMPTY_SET
@@ -216,9 +221,16 @@ class Machine:
                 stack.append(_double(self._buffer, at)[0])
                 return at + 8
             case 0x63:  # GLOBAL
-                module, name, _ = self._buffer[at : at + _MARGIN].split(b"\n", 2)
+                module, name = self._lines(at, 2, _MARGIN)
                 stack.append(make_global(module.decode(), name.decode()))
                 return at + len(module) + len(name) + 2
+            case 0x49:  # INT, which Python 2 writes for a number of over 32 bits
+                (digits,) = self._lines(at, 1, 32)
+                stack.append(digits == b"01" if digits in (b"00", b"01") else int(digits))
+                return at + len(digits) + 1
+            case 0x6F:  # OBJ, which it writes for an object of an old-style class
+                kind, *args = self._pop_to_mark()
+                stack.append(self._calls.call(kind, tuple(args)))
             case 0x93:  # STACK_GLOBAL
                 stack[-2:] = (make_global(stack[-2], stack[-1]),)
             case 0x91:  # FROZENSET
@@ -287,13 +299,19 @@ class Machine:
         self._base += at
         self._buffer = self._fetch(self._base, self._window)
 
+    def _lines(self, at: int, count: int, longest: int) -> list[bytes]:
+        text = self._buffer[at : at + longest]
+        *lines, _ = text.split(b"\n", count)
+        if len(lines) < count and len(text) < longest:
+            raise IndexError("the pickle ends within a line")
+        return lines
+
     def _fetch(self, offset: int, length: int) -> bytes:
-        data = self._read(offset, length)
-        self._fetched += len(data)
+        self._fetched += max(0, min(length, self._size - offset))
         limits.require_at_most(
             self._fetched, limits.MAX_METADATA_BYTES, "bytes of pickled metadata", self._url
         )
-        return data
+        return self._read(offset, length)
 
     def _safe(self) -> int:
         """Return the last position at which the window surely holds a whole opcode."""

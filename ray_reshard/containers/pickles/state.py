@@ -184,11 +184,21 @@ def _numpy_number(value: Instance) -> Any:
         return None
     match value.args:
         case (Instance(args=(str(code), *_), state=(_, "<" | "|", *_)), payload):
-            data = payload.data if type(payload) is Blob else payload
+            data = _bytes_in(payload)
             known = re.fullmatch(r"b1|[iu][1248]|f[248]", code)
             if known and type(data) is bytes and len(data) == int(code[1]):
                 return np.frombuffer(data, f"<{code}")[0].item()
     return None
+
+
+def _bytes_in(value: Any) -> Any:
+    """Python 2 pickles bytes as a string, which was decoded if it happened to be UTF-8."""
+    match value:
+        case Blob(data=data) | Instance(kind=Global("builtins", "str"), args=(data,)):
+            return data
+        case str():
+            return value[:16].encode()
+    return value
 
 
 def require_distinct(names: list[str]) -> None:

@@ -4,8 +4,9 @@ import struct
 import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from ray_reshard.containers.pickles.reader import load_bytes
 from ray_reshard.core import limits
 from ray_reshard.core.errors import (
     DamagedCheckpointError,
@@ -16,6 +17,22 @@ from ray_reshard.storage.store import StoredFile, refuse_pointer
 
 T = TypeVar("T")
 
+TYPED_STORAGES = {
+    "float64": "DoubleStorage",
+    "float32": "FloatStorage",
+    "float16": "HalfStorage",
+    "bfloat16": "BFloat16Storage",
+    "int64": "LongStorage",
+    "int32": "IntStorage",
+    "int16": "ShortStorage",
+    "int8": "CharStorage",
+    "uint8": "ByteStorage",
+    "bool": "BoolStorage",
+    "complex64": "ComplexFloatStorage",
+}
+"""Newer dtypes have no storage class. A tensor names its dtype beside an untyped storage."""
+
+FIRST_READ = 128 << 10
 ALIGNMENT = 64
 OVERFLOW = 0xFFFFFFFF
 ZIP64_FIELD = 1
@@ -27,9 +44,9 @@ END64, END64_MARK = struct.Struct("<4sQ2H2I4Q"), b"PK\x06\x06"
 LOCATOR, LOCATOR_MARK = struct.Struct("<4sIQI"), b"PK\x06\x07"
 
 _VERSION = 45
+_SHORTEST_FILE = 100  # Of any format that torch.save has had.
 _FIRST_DAY = 0x21  # 1 January 1980: equal input gives equal bytes.
 
-_OLD_FORMAT = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46"
 _LONGEST_EXTRA = 28 + 4 + ALIGNMENT
 
 
@@ -96,30 +113,21 @@ class Record:
     end: int
 
 
-class Archive:
-    """Offsets count from `start`. A small zip costs one request, and most others two."""
+class Records:
+    """The named stretches of a torch.save file, in any format. Offsets count from `start`."""
 
-    def __init__(
-        self,
-        file: StoredFile,
-        start: int = 0,
-        size: int | None = None,
-        *,
-        label: str | None = None,
-        head: bytes | None = None,
-    ) -> None:
-        self.file, self.start, self.label = file, start, label or file.url
-        self.size = file.size if size is None else size
-        reach = (128 if size is None else 4) << 10
-        self._head = file.read(start, min(reach, self.size)) if head is None else head
-        self._require_zip()
-        self._tail_start = max(0, self.size - reach)
-        self._tail = b""
-        self._tail = self.read(self._tail_start, self.size - self._tail_start)
-        try:
-            self.records = self._read_directory()
-        except struct.error:
-            raise self.damaged("its directory is cut short") from None
+    def __init__(self, file: StoredFile, start: int, size: int, label: str, head: bytes) -> None:
+        self.file, self.start, self.size, self.label = file, start, size, label
+        self.records: dict[str, Record] = {}
+        self._head, self._tail, self._tail_start = head, b"", size
+
+    def root(self) -> Any:
+        """Return what was saved, with an inert Instance for each tensor and unknown object."""
+        raise NotImplementedError
+
+    def starts(self, names: Iterable[str]) -> dict[str, int]:
+        """Return where the payloads of some records start."""
+        raise NotImplementedError
 
     def read(self, offset: int, length: int) -> bytes:
         limits.require_at_most(length, limits.MAX_METADATA_BYTES, "bytes of metadata", self.label)
@@ -136,14 +144,6 @@ class Archive:
             raise self.damaged(f"it has no record {name}")
         return self.read(self.starts([name])[name], self.records[name].size)
 
-    def starts(self, names: Iterable[str]) -> dict[str, int]:
-        """Return where the payloads of some records start."""
-        derived = {name: _aligned_start(self.records[name]) for name in names}
-        starts = {name: start for name, start in derived.items() if start is not None}
-        if unknown := [name for name in derived if name not in starts]:
-            starts.update(zip(unknown, self.file.store.map(self._read_start, unknown), strict=True))
-        return starts
-
     def damaged(self, cause: str, *, short: bool = False) -> DamagedCheckpointError:
         unfinished = short and self.size == self.file.size
         return (IncompleteCheckpointError if unfinished else DamagedCheckpointError)(
@@ -151,17 +151,56 @@ class Archive:
             "Copy the file again, or use an earlier checkpoint."
         )
 
+
+class Archive(Records):
+    """The zip. A small one costs one request, and most others two."""
+
+    def __init__(
+        self,
+        file: StoredFile,
+        start: int = 0,
+        size: int | None = None,
+        *,
+        label: str | None = None,
+        head: bytes | None = None,
+    ) -> None:
+        reach, size = (FIRST_READ, file.size) if size is None else (4 << 10, size)
+        head = file.read(start, min(reach, size)) if head is None else head
+        super().__init__(file, start, size, label or file.url, head)
+        self._require_zip()
+        self._tail_start = max(0, self.size - reach)
+        self._tail = self.read(self._tail_start, self.size - self._tail_start)
+        try:
+            self.records = self._read_directory()
+        except struct.error:
+            raise self.damaged("its directory is cut short") from None
+
+    def root(self) -> Any:
+        if "constants.pkl" in self.records:
+            raise UnsupportedError(
+                f"{self.label} is a TorchScript program. Load it with torch.jit.load, and save its "
+                "state_dict() with torch.save."
+            )
+        if "byteorder" in self.records and self.content("byteorder") != b"little":
+            raise UnsupportedError(
+                f"{self.label} was not saved in little-endian byte order. Load it with torch.load "
+                "on a little-endian machine, and save it again."
+            )
+        return load_bytes(self.content("data.pkl"), self.label)
+
+    def starts(self, names: Iterable[str]) -> dict[str, int]:
+        derived = {name: _aligned_start(self.records[name]) for name in names}
+        starts = {name: start for name, start in derived.items() if start is not None}
+        if unknown := [name for name in derived if name not in starts]:
+            starts.update(zip(unknown, self.file.store.map(self._read_start, unknown), strict=True))
+        return starts
+
     def _require_zip(self) -> None:
         refuse_pointer(self._head, self.label)
-        if self._head.startswith(_OLD_FORMAT):
-            raise UnsupportedError(
-                f"{self.label} is in the format that torch.save had before PyTorch 1.6. "
-                "Load it with torch.load, and save it again with torch.save."
-            )
         if not self._head:
             raise self.damaged("it is empty", short=True)
         if not LOCAL_MARK.startswith(self._head[:4]):
-            raise self.damaged("it does not start like a zip")
+            raise self.damaged("it does not start like one", short=self.size < _SHORTEST_FILE)
 
     def _read_start(self, name: str) -> int:
         record = self.records[name]

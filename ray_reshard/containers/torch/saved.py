@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import Any
 
 from ray_reshard.containers.pickles.objects import PERSISTENT, Global, Instance
-from ray_reshard.containers.pickles.reader import load_bytes
-from ray_reshard.containers.torch.archive import Archive
+from ray_reshard.containers.torch.archive import FIRST_READ, TYPED_STORAGES, Archive, Records
+from ray_reshard.containers.torch.legacy import legacy_records
 from ray_reshard.core import limits
 from ray_reshard.core.arrays import Shape
 from ray_reshard.core.dtypes import BY_NAME, DType
@@ -16,27 +16,15 @@ from ray_reshard.core.errors import DamagedCheckpointError, UnsupportedError
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.storage.store import StoredFile
 
-TYPED_STORAGES = {
-    "float64": "DoubleStorage",
-    "float32": "FloatStorage",
-    "float16": "HalfStorage",
-    "bfloat16": "BFloat16Storage",
-    "int64": "LongStorage",
-    "int32": "IntStorage",
-    "int16": "ShortStorage",
-    "int8": "CharStorage",
-    "uint8": "ByteStorage",
-    "bool": "BoolStorage",
-    "complex64": "ComplexFloatStorage",
-}
-"""Newer dtypes have no storage class. A tensor names its dtype beside an untyped storage."""
-
 _DTYPES = BY_NAME | {storage: BY_NAME[name] for name, storage in TYPED_STORAGES.items()}
 
 _PLAIN = ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3")
 _PARAMETERS = ("_rebuild_parameter", "_rebuild_parameter_with_state")
 _WITH_TYPE = ("_rebuild_from_type", "_rebuild_from_type_v2")
 _OTHER_TENSORS = ("ShardedTensor", "DTensor")
+# Before PyTorch 1.0, these were pickled as their classes.
+_OLD_WRAPPERS = ("Parameter", "Variable")
+_OLD_TENSORS = {storage.replace("Storage", "Tensor") for storage in TYPED_STORAGES.values()}
 
 
 @contextmanager
@@ -91,7 +79,8 @@ def is_tensor(value: Any) -> bool:
     """Whether a value is a tensor of any kind. `Saved.tensor` refuses the kinds it cannot read."""
     if type(value) is not Instance or value.kind.module.partition(".")[0] != "torch":
         return False
-    return value.kind.name.startswith("_rebuild_") or value.kind.name in _OTHER_TENSORS
+    name = value.kind.name
+    return name.startswith("_rebuild_") or name in (*_OTHER_TENSORS, *_OLD_WRAPPERS, *_OLD_TENSORS)
 
 
 def unwrapped(value: Instance) -> Instance:
@@ -102,6 +91,10 @@ def unwrapped(value: Instance) -> Instance:
     for _ in range(limits.MAX_NESTING):
         if value.kind.name in _PARAMETERS:
             value = value.args[0]
+        elif value.kind.name in _OLD_WRAPPERS:
+            value = (value.state or value.args)[0]
+        elif value.kind.name in _OLD_TENSORS:
+            value = Instance(Global("torch._utils", _PLAIN[0]), tuple(value.state))
         elif value.kind.name in _WITH_TYPE:
             function, subclass, args, state = value.args
             if type(function) is not Global or type(subclass) is not Global:
@@ -120,23 +113,14 @@ class Saved:
     `root` is what was saved, with an inert Instance for each tensor and unknown object.
     """
 
-    def __init__(self, archive: Archive) -> None:
+    def __init__(self, archive: Records) -> None:
         self.archive, self.url = archive, archive.label
-        if "constants.pkl" in archive.records:
-            raise UnsupportedError(
-                f"{self.url} is a TorchScript program. Load it with torch.jit.load, and save its "
-                "state_dict() with torch.save."
-            )
-        if "byteorder" in archive.records and archive.content("byteorder") != b"little":
-            raise UnsupportedError(
-                f"{self.url} was not saved in little-endian byte order. Load it with torch.load "
-                "on a little-endian machine, and save it again."
-            )
-        self.root = load_bytes(archive.content("data.pkl"), self.url)
+        self.root = archive.root()
 
     @staticmethod
     def open(file: StoredFile) -> "Saved":
-        return Saved(Archive(file))
+        head = file.read(0, FIRST_READ)
+        return Saved(legacy_records(file, head) or Archive(file, head=head))
 
     @cached_property
     def storage_starts(self) -> dict[str, int]:

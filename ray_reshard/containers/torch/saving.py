@@ -8,8 +8,8 @@ import numpy as np
 
 from ray_reshard.containers.pickles.emitter import dumps
 from ray_reshard.containers.pickles.objects import PERSISTENT, Global, Instance
-from ray_reshard.containers.torch.archive import T, zip_segments
-from ray_reshard.containers.torch.saved import TYPED_STORAGES, Saved, expecting, text
+from ray_reshard.containers.torch.archive import TYPED_STORAGES, T, zip_segments
+from ray_reshard.containers.torch.saved import Saved, expecting, text
 from ray_reshard.core import limits
 from ray_reshard.core.arrays import Shape, row_major_strides
 from ray_reshard.core.dtypes import BY_NAME, DType

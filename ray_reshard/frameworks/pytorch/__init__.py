@@ -23,7 +23,7 @@ FRAMEWORK = Framework(
             before_whole_model="from which Trainer resumes",
         ),
         FolderReader((r"manifest\.json", RANK_FILES), "pytorch.files:read_ranks"),
-        FileReader((".pt", ".pth", ".bin"), "pytorch.files:read_file"),
+        FileReader((".pt", ".pth", ".bin", ".pt.tar", ".pth.tar"), "pytorch.files:read_file"),
         Writer(
             "dcp",
             "pytorch.dcp:write",
