@@ -28,7 +28,10 @@ _ORBAX_TREE = "_METADATA"
 _TRACKED_STEP = "latest_checkpointed_iteration.txt"
 _TAG_FILES = ("latest", "latest_universal")
 _TRAINERS_STEP = re.compile(r"(iter_|checkpoint-|global_step_?|step-)\d+")
-_IN_A_STEP = r"actor|critic|model|policy|dist_ckpt|weights|pytorch_model_fsdp_\d+|mp_rank_[\d_]+"
+_IN_A_STEP = (
+    r"actor|critic|model(_and_optim)?|policy|dist_ckpt|weights|pytorch_model_fsdp_\d+"
+    r"|mp_rank_[\d_]+"
+)
 _NUMBERED = re.compile(r"(.*?)(?<![\d.])(\d{1,18})((?:\.[a-z]+)*)")
 _PART = re.compile(r"(?i)(rank|of|shard|part|process|expert|layer|seed|dist|[tpde]p)[-_]?$")
 _LEAST_LAST_STEP = 100

@@ -17,6 +17,7 @@ from ray_reshard.frameworks import (
     mindspore,
     mistral,
     native,
+    olmo_core,
     orbax,
     paddle,
     peft,
@@ -44,7 +45,7 @@ FRAMEWORKS = [
     module.FRAMEWORK
     for module in (
         *(native, megatron, vllm, paddle, mindspore, orbax),
-        *(pytorch, deepspeed, mistral, torchtitan, hugging_face, peft),
+        *(pytorch, deepspeed, mistral, torchtitan, olmo_core, hugging_face, peft),
     )
 ]
 _ENTRIES = [entry for framework in FRAMEWORKS for entry in framework.entries]

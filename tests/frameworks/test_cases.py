@@ -20,7 +20,7 @@ CASES = [
     *("mistral-consolidated", "model-state", "other-model-type", "stale-index"),
     *("torchtune-parts", "ungathered", "verl-megatron", "weights-beside"),
     *("saved-embeddings", "trainable-tokens", "new-head", "beside-adapter", "text-adapter"),
-    *("ungathered-adapter", "legacy-bin", "modelopt-nvfp4", "qlora-base"),
+    *("ungathered-adapter", "olmo-core", "legacy-bin", "modelopt-nvfp4", "qlora-base"),
 ]
 
 
