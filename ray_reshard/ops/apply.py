@@ -8,7 +8,7 @@ from functools import partial
 from ray_reshard.core.checkpoint import Checkpoint, Comparison
 from ray_reshard.core.errors import LayoutError, some_names
 from ray_reshard.core.patterns import pattern
-from ray_reshard.ops import casting, fusing, rotary, shaping, shifting, spec
+from ray_reshard.ops import arithmetic, casting, fusing, rotary, shaping, spec
 from ray_reshard.ops.changes import (
     Changes,
     Tensors,
@@ -31,6 +31,8 @@ def apply(
     """With an `origin`, the steps are a user's, and one that changes nothing is a warning."""
     for step in steps:
         checkpoint = replace(checkpoint, comparisons=list(checkpoint.comparisons))
+        if isinstance(step, spec.Scale):
+            arithmetic.refuse_moments(step, checkpoint)
         counts = isinstance(step, spec.Rename | spec.Drop)
         changes = with_states(checkpoint.tensors, partial(_run, step, checkpoint), counts=counts)
         if isinstance(step, spec.Rename) and (gone := checkpoint.left_out.tensors):
@@ -108,7 +110,9 @@ def _run(step: MapStep, checkpoint: Checkpoint, tensors: Tensors) -> Changes:
         case spec.Rotary():
             return rotary.rotary(step, tensors, configured_block(checkpoint.config))
         case spec.Shift():
-            return shifting.shift(step, tensors, checkpoint)
+            return arithmetic.shift(step, tensors, checkpoint)
+        case spec.Scale():
+            return arithmetic.scale(step, tensors, checkpoint)
         case spec.Cast():
             names = dict(pattern(step.match).find(tensors))
             return casting.cast_named(names, tensors, casting.parse_dtype(step.dtype))

@@ -219,6 +219,14 @@ class Cast(_Step, frozen=True):
         return None
 
 
+class Scale(_Step, frozen=True):
+    match: str
+    by: Annotated[float, msgspec.Meta(ge=1e-30, le=1e30)]
+
+    def inverse(self) -> "Scale":
+        return Scale(self.match, 1 / self.by)
+
+
 class Shift(_Step, frozen=True):
     """For frameworks: add a number. Master weights move with their weight, and moments do not."""
 
@@ -230,7 +238,7 @@ class Shift(_Step, frozen=True):
 
 
 Transform = (Rename | Drop | Fuse | Split | Stack | Unstack) | (
-    Transpose | Reshape | Pad | Trim | Tie | Untie | Rotary | Cast
+    Transpose | Reshape | Pad | Trim | Tie | Untie | Rotary | Cast | Scale
 )
 MapStep = Transform | Interleave | Deinterleave | Shift
 

@@ -75,7 +75,7 @@ Read = tuple[Checkpoint, RuleLayout | None]
 
 # Where trainers put the model or its steps, in the order of preference.
 _INNER = (
-    *("actor", "policy", "dist_ckpt", "model", "weights"),
+    *("actor", "policy", "dist_ckpt", "model_and_optim", "model", "weights"),
     *("checkpoints", "checkpoint", r"last\.ckpt", "lightning_logs", r"version_\d+"),
 )
 # These often hold only a config, or a copy of the model beside them.
@@ -123,6 +123,15 @@ def _read_folder(
     takes_layout = [each for each in found if each.reader.takes_source_layout and each.is_proven]
     if options.source_layout and not takes_layout:
         layout = read_rule_layout(options.source_layout)
+        if layout.mesh.size == 1 and 0 not in _numbered_files(folder):  # It only transforms.
+            whole, _ = _read_folder(folder, replace(options, source_layout=None), named, depth)
+            return replace(whole, placements={}), layout
+        if found and not _numbered_files(folder):
+            raise UsageError(
+                f"{layout.origin} describes the files of {layout.mesh.size} ranks, but {folder.url} "
+                "has none: its format gives whole tensors. To undo only the file's transforms, "
+                "give each axis of its mesh the size 1."
+            )
         checkpoint = read_bare(folder, layout)
     elif not (found and found[0].is_proven) and (inner := _read_inside(folder, options, depth)):
         checkpoint, layout = inner
@@ -385,12 +394,17 @@ def _read(file: StoredFile) -> Checkpoint:
     return reader.read(file)
 
 
-def _files_by_rank(folder: Folder, layout: RuleLayout) -> list[StoredFile]:
+def _numbered_files(folder: Folder) -> dict[int, list[StoredFile]]:
     by_rank: defaultdict[int, list[StoredFile]] = defaultdict(list)
     for name, file in folder.files.items():
         numbers = re.findall(r"\d+", name.rpartition(".")[0])
         if numbers and file_reader(name) and not name.startswith("."):
             by_rank[int(numbers[-1])].append(file)
+    return dict(by_rank)
+
+
+def _files_by_rank(folder: Folder, layout: RuleLayout) -> list[StoredFile]:
+    by_rank = _numbered_files(folder)
     for rank, files in sorted(by_rank.items()):
         if len(files) > 1:
             raise UnsupportedError(

@@ -14,7 +14,7 @@ from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.computed import FLOAT32, WHOLE, Input, Kernel, Output, compute
 from ray_reshard.core.dtypes import BY_NAME
 from ray_reshard.core.shard import FileImage, Shard
-from ray_reshard.ops.shifting import shifted
+from ray_reshard.ops.arithmetic import shifted
 from ray_reshard.planner import buffers, fills, tiles
 from ray_reshard.planner.segments import Segments
 from ray_reshard.runtime.arrays import read_arrays
