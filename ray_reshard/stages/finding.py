@@ -128,9 +128,9 @@ def _read_folder(
             return replace(whole, placements={}), layout
         if found and not _numbered_files(folder):
             raise UsageError(
-                f"{layout.origin} describes the files of {layout.mesh.size} ranks, but {folder.url} "
-                "has none: its format gives whole tensors. To undo only the file's transforms, "
-                "give each axis of its mesh the size 1."
+                f"{layout.origin} describes the files of {layout.mesh.size} ranks, but "
+                f"{folder.url} has none: its format gives whole tensors. To undo only the file's "
+                "transforms, give each axis of its mesh the size 1."
             )
         checkpoint = read_bare(folder, layout)
     elif not (found and found[0].is_proven) and (inner := _read_inside(folder, options, depth)):

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 
-from ray_reshard.core.documents import check_document, parse_json
+from ray_reshard.core.documents import check_document, load_own_yaml, parse_json
 from ray_reshard.core.errors import DamagedCheckpointError, LayoutError, UnsupportedError
 from ray_reshard.ops.config import computing_differences
 from ray_reshard.storage.store import StoredFile
@@ -14,12 +16,7 @@ from ray_reshard.storage.store import StoredFile
 _Size = Annotated[int, msgspec.Meta(ge=1, le=2**31)]
 _FULL = -1
 _TOKENS = ("bos", "eos", "pad")
-# By the kind of block, and by what the norms of queries and keys span.
-_MODEL_TYPES = {
-    ("default", None): "llama",
-    ("default", "head"): "qwen3",
-    ("reordered_norm", "all"): "olmo2",
-}
+_MODELS = Path(__file__).with_name("models.yaml")
 
 
 class _Norm(msgspec.Struct):
@@ -173,9 +170,10 @@ def read_settings(file: StoredFile) -> Settings | None:
         )
     block = blocks[windows.index(_FULL) if _FULL in windows else 0]
     attention, rope = block.mixer, block.mixer.rope or _Rope()
-    kind = "olmo3" if max(windows) != _FULL else _MODEL_TYPES[_form(block)]
+    has_windows = max(windows) != _FULL
+    known = _models()[*_form(block), has_windows]
     computed = {
-        "model_type": kind,
+        "model_type": known["model_type"],
         "hidden_size": model.d_model,
         "num_hidden_layers": model.n_layers,
         "num_attention_heads": attention.n_heads,
@@ -187,13 +185,13 @@ def read_settings(file: StoredFile) -> Settings | None:
         "rope_theta": rope.theta,
         "rope_scaling": _yarn(rope.scaling),
     }
-    if kind == "olmo3":
+    if has_windows:
         computed["sliding_window"] = max(windows)
         computed["layer_types"] = [
             "full_attention" if window == _FULL else "sliding_attention" for window in windows
         ]
     others = {
-        "architectures": [f"{kind.capitalize()}ForCausalLM"],
+        "architectures": [known["class"]],
         "vocab_size": model.vocab_size,
         "tie_word_embeddings": model.tie_word_embeddings,
         **{f"{use}_token_id": dataset.tokenizer.get(f"{use}_token_id") for use in _TOKENS},
@@ -211,7 +209,7 @@ def _obstacles(model: _Model, blocks: list[_Block], windows: list[int]) -> Itera
         attention, ffn = block.mixer, block.feed_forward
         if (attention.type, attention.name) != ("attention", "default"):
             yield f"a sequence mixer of the kind {attention.type!r}, named {attention.name!r}"
-        if _form(block) not in _MODEL_TYPES or (window != _FULL and block.name == "default"):
+        if (*_form(block), window != _FULL) not in _models():
             yield f"{block.name!r} blocks with these norms of queries and keys, or these windows"
         if ffn is None or (ffn.name, ffn.activation) != ("default", "silu"):
             yield "another feed_forward than SwiGLU"
@@ -239,6 +237,11 @@ def _obstacles(model: _Model, blocks: list[_Block], windows: list[int]) -> Itera
     }
     if max(map(len, (forms, scalings, {*windows} - {_FULL}, {*map(_eps, norms)}))) > 1:
         yield "layers that differ in their kind, rotary embedding, window or epsilon"
+
+
+@cache
+def _models() -> dict[tuple[str, str | None, bool], dict[str, Any]]:
+    return {(m["block"], m["qk_norm"], m["windows"]): m for m in load_own_yaml(_MODELS)}
 
 
 def _form(block: _Block) -> tuple[str, str | None]:
