@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import ray_reshard
-from tests.support import models
+from tests.support import maxtext, models
 from tests.support.command import run
 from tests.support.manual import ON_A_CLUSTER, ROOT, commands, examples
 from tests.support.quantised import adapter_for
@@ -127,6 +127,9 @@ STAND_INS = {
     "lora-run": adapted,
     **dict.fromkeys(["checkpoint-500", "trainer-run/checkpoint-500"], trainer),
     **dict.fromkeys(["shards", "bare-ranks"], bare_ranks),
+    "olmo-run/step1000": lambda path: path.symlink_to(shared_path("cases/olmo-core/src")),
+    "Llama-3.1": lambda path: maxtext.saved(path, maxtext.both_forms(np.float32)[0]),
+    "maxtext-llama3.1.yaml": lambda path: path.symlink_to(maxtext.LAYOUT),
     "llava": composite,
     "reward-model": reward,
     "layout.yaml": first_layout_of_the_manual,

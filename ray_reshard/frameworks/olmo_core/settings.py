@@ -235,7 +235,7 @@ def _obstacles(model: _Model, blocks: list[_Block], windows: list[int]) -> Itera
         (_form(block), block.mixer.n_heads, rope.name, rope.theta)
         for block, rope in zip(blocks, ropes, strict=True)
     }
-    if max(map(len, (forms, scalings, {*windows} - {_FULL}, {*map(_eps, norms)}))) > 1:
+    if max(len(forms), len(scalings), len({*windows} - {_FULL}), len({*map(_eps, norms)})) > 1:
         yield "layers that differ in their kind, rotary embedding, window or epsilon"
 
 
