@@ -32,8 +32,9 @@ test-versions: .venv-lowest/.ready .venv-newest/.ready tools
 test-interop: .venv-interop/.ready .venv-mindspore/.ready .venv-megatron/.ready .venv-vllm/.ready .venv-orbax/.ready bytecode tools
 	.venv-interop/bin/python -m pytest tests/interop $(ARGS)
 
-golden: .venv-interop/.ready .venv-megatron/.ready .venv-vllm/.ready
+golden: .venv-interop/.ready .venv-quant/.ready .venv-megatron/.ready .venv-vllm/.ready
 	.venv-interop/bin/python -m tests.golden.making $(ARGS)
+	.venv-quant/bin/python -m tests.support.merges
 
 vllm-sweep: .venv-interop/.ready .venv-vllm/.ready
 	SWEEP=1 .venv-interop/bin/python -m pytest tests/interop/test_vllm.py $(ARGS)

@@ -15,6 +15,7 @@ BENCHMARKS = [
     "flat_optimizer",
     "computing",
     "experts",
+    "merging",
     "perplexity",
     "safety_cost",
     "memory",

@@ -45,13 +45,22 @@ def peft(out, model, adapter):
 
 
 def mergekit(out, *models):
+    listed = [{"model": model, "parameters": {"weight": 1}} for model in models]
+    mergekit_recipe(
+        out, json.dumps({"merge_method": "linear", "dtype": "bfloat16", "models": listed})
+    )
+
+
+def mergekit_recipe(out, text):
     from mergekit.scripts.run_yaml import main
 
-    listed = [{"model": model, "parameters": {"weight": 1}} for model in models]
     with tempfile.NamedTemporaryFile("w", suffix=".yml") as recipe:
-        json.dump({"merge_method": "linear", "dtype": "bfloat16", "models": listed}, recipe)
+        recipe.write(text)
         recipe.flush()
-        main([recipe.name, out, "--no-copy-tokenizer", "--no-write-model-card"])
+        main(
+            [recipe.name, out, "--no-copy-tokenizer", "--no-write-model-card"],
+            standalone_mode=False,
+        )
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ray_reshard.api.convert import average, convert
+    from ray_reshard.api.convert import average, convert, merge
     from ray_reshard.api.converter import Converter
     from ray_reshard.api.diff import Diff, diff
     from ray_reshard.api.inspect import Inspection, inspect
@@ -39,6 +39,7 @@ __all__ = [
     "inspect",
     "layouts",
     "load",
+    "merge",
     "models",
     "open",
     "plan",
@@ -60,6 +61,7 @@ _MODULES = {
     "Verification": "api.verify",
     "average": "api.convert",
     "clean": "api.verify",
+    "merge": "api.convert",
     "run": "jobs.run",
 }
 

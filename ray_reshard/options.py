@@ -13,6 +13,7 @@ Group = Literal["Source", "Target", "Tensors", "Safety", "Nodes", "Running"]
 Degree = Annotated[int, msgspec.Meta(ge=1)]
 
 SCHEMES = ("fp8", "fp8-channel", "int8", "int4", "mxfp4", "nvfp4")
+Method = Literal["linear", "task-arithmetic", "ties", "dare", "dare-ties", "slerp"]
 _LARGEST_STRENGTH = 1e30
 
 
@@ -129,6 +130,13 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     weights: Annotated[
         list[float] | None, _option("Tensors", "Each source's share in a mean.", flag=None)
     ] = None
+    method: Annotated[
+        Method | None, _option("Tensors", "How the sources are merged [linear].", flag=None)
+    ] = None
+    density: Annotated[
+        float | None, _option("Tensors", "The share that TIES and DARE keep [0.5].", flag=None)
+    ] = None
+    seed: Annotated[int | None, _option("Tensors", "For DARE's choices [0].", flag=None)] = None
 
     overwrite: Annotated[
         bool, _option("Safety", "Replace the checkpoint in DST.", decides=False)
@@ -214,6 +222,19 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         if not all(abs(strength) <= _LARGEST_STRENGTH for strength in strengths):
             raise UsageError("--adapter-scale takes finite numbers. 1 is the strength of training.")
         return strengths
+
+    @property
+    def is_against_base(self) -> bool:
+        return self.format.lower() in ("delta", "vllm-patch")
+
+    @property
+    def merges(self) -> bool:
+        return (self.method, self.density, self.seed) != (None, None, None)
+
+    @property
+    def merge_base(self) -> str | None:
+        """With a method, --base is the model that the sources were tuned from, and no delta's."""
+        return self.base if self.method else None
 
     @property
     def paths(self) -> list[str]:

@@ -42,7 +42,7 @@ def lay_out(
     apart: bool = False,
 ) -> Conversion:
     """With `apart`, each rank will see only the files of its own node."""
-    request = request_of(options, averages=len(listed(src)) > 1)
+    request = request_of(options, averages=len(listed(src)) > 1 or bool(options.method))
     inputs = read_inputs(src, request, predict=predict)
     return lay_out_inputs(inputs, request, write=write, apart=apart)
 
@@ -59,7 +59,9 @@ def lay_out_inputs(
 
 def _one_model(inputs: Inputs, request: Request, *, write: bool, apart: bool = False) -> Conversion:
     source = inputs.sources[0]
-    sources = [moving_average.before_selection(each, request) for each in inputs.sources]
+    tuned = len(inputs.sources) - inputs.has_base
+    sources = [moving_average.before_selection(each, request) for each in inputs.sources[:tuned]]
+    sources += inputs.sources[tuned:]
     chosen, request, state = optimizer.prepare(sources, request, moving_average.selected)
     weights, request = _imported(chosen, inputs, request)
     weights = edited(weights, request, inputs.template)

@@ -46,6 +46,7 @@ def resources_for(options: Options, progress: Progress) -> Iterator[Resources]:
 def urls_read(src: Sources, options: Options) -> list[str]:
     """Return the URLs of the checkpoints from which weights are taken, or a scheme."""
     named = [*listed(src), *options.adapters, *filter(None, [options.files.get("quantize")])]
+    named += filter(None, [options.merge_base])
     return [locate(at, options.source_storage)[1] for at in named if not isinstance(at, Mapping)]
 
 

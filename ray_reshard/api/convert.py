@@ -1,4 +1,4 @@
-"""`convert` and `average`: writing a target from one checkpoint, or from the mean of several."""
+"""`convert`, `average` and `merge`: writing a target from one checkpoint, or from several."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,6 +10,7 @@ from ray_reshard.running import on_nodes, ray_for
 from ray_reshard.runtime import progress as progress_styles
 from ray_reshard.runtime.progress import shown, silent
 from ray_reshard.stages.inputs import listed
+from ray_reshard.stages.merging import merge_of
 from ray_reshard.storage.urls import PathOrUrl, StorageOptions
 from ray_reshard.target.conversion import Report, run_conversion
 
@@ -131,4 +132,66 @@ def average(
     options = Options.among(locals())
     if len(sources) < 2:
         raise UsageError("average takes two sources or more, and then the target.")
+    return run_conversion(sources, dst, options, shown if progress else silent, distrust=overwrite)
+
+
+@on_nodes
+def merge(
+    sources: Sequence[PathOrUrl],
+    dst: PathOrUrl,
+    *,
+    method: str | None = None,
+    weights: Sequence[float] | None = None,
+    density: float | None = None,
+    seed: int | None = None,
+    to: str | None = None,
+    tp: int | None = None,
+    pp: int | None = None,
+    ep: int | None = None,
+    fsdp: int | None = None,
+    layout: PathOrUrl | Mapping[str, Any] | None = None,
+    source_layout: PathOrUrl | None = None,
+    source_release: str | None = None,
+    base: PathOrUrl | None = None,
+    model: PathOrUrl | None = None,
+    config: PathOrUrl | None = None,
+    fuse: bool | None = None,
+    dtype: str | None = None,
+    dequantize: bool = False,
+    part: str | None = None,
+    into: PathOrUrl | None = None,
+    names: str | None = None,
+    rename: Sequence[str] = (),
+    ema: bool = False,
+    keep_vocab: bool = False,
+    quantize: PathOrUrl | None = None,
+    adapter: PathOrUrl | Sequence[PathOrUrl] | None = None,
+    adapter_scale: float | Sequence[float] | None = None,
+    merge_lora: bool = False,
+    include: Sequence[str] = (),
+    exclude: Sequence[str] = (),
+    transforms: PathOrUrl | Sequence[Mapping[str, Any]] = (),
+    max_shard_size: int | str | None = None,
+    carry: Sequence[str] = (),
+    drop_optimizer: bool = False,
+    overwrite: bool = False,
+    check_replicas: bool = False,
+    check_finite: bool = False,
+    ranks_per_node: int | None = None,
+    node_order: Sequence[str] = (),
+    ray: str | None = None,
+    memory: int | str | None = None,
+    retry_for: float | str | None = None,
+    source_storage: StorageOptions | None = None,
+    target_storage: StorageOptions | None = None,
+    progress: bool = False,
+) -> Report:
+    """Merge checkpoints in any formats and layouts, or adapters, into the folder `dst`.
+
+    `method` is "linear", which is the default, "slerp", or one that adds the sources' differences
+    from `base` to it: "task-arithmetic", "ties", "dare" or "dare-ties". `density` is the share of
+    each difference that the last three keep. The other keywords are those of `convert`.
+    """
+    options = Options.among(locals() | {"method": method or "linear"})
+    merge_of(options, len(listed(sources)))
     return run_conversion(sources, dst, options, shown if progress else silent, distrust=overwrite)

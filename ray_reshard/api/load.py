@@ -39,6 +39,9 @@ def load(
     adapter_scale: float | Sequence[float] | None = None,
     merge_lora: bool = False,
     weights: Sequence[float] | None = None,
+    method: str | None = None,
+    density: float | None = None,
+    seed: int | None = None,
     include: Sequence[str] = (),
     exclude: Sequence[str] = (),
     transforms: PathOrUrl | Sequence[Mapping[str, Any]] = (),
@@ -51,7 +54,8 @@ def load(
 
     Without a layout or a degree, the tensors are whole. They are numpy arrays, with ml_dtypes'
     types for bfloat16 and fp8, or with `framework="pt"` torch tensors. `memory` bounds the
-    buffers beside the result. Several sources stand for their mean.
+    buffers beside the result. Several sources stand for their mean, or with a `method` for what
+    `merge` makes of them.
     """
     with OpenCheckpoint(src, Options.among(locals()), framework, rank) as opened:
         return opened.get_tensors()

@@ -94,6 +94,9 @@ def plan(
     adapter_scale: float | Sequence[float] | None = None,
     merge_lora: bool = False,
     weights: Sequence[float] | None = None,
+    method: str | None = None,
+    density: float | None = None,
+    seed: int | None = None,
     include: Sequence[str] = (),
     exclude: Sequence[str] = (),
     transforms: PathOrUrl | Sequence[Mapping[str, Any]] = (),
@@ -118,7 +121,7 @@ def plan(
     `dst` is never changed. It says whether the target is remote, which by default it is if the
     source is on S3, and what `overwrite` would remove. `html` is a file to write a page to.
     `nodes` and `bandwidth`, in bytes a second for each, ask for an estimate of the time.
-    Several sources stand for their mean, as in `average`.
+    Several sources stand for their mean, or with a `method` for what `merge` makes of them.
     """
     options = Options.among(locals())
     if (nodes is None) != (bandwidth is None) or (nodes is not None and nodes < 1):

@@ -1,7 +1,7 @@
-"""The commands that plan or write a target: `convert`, `average` and `plan`."""
+"""The commands that plan or write a target: `convert`, `average`, `merge` and `plan`."""
 
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
@@ -10,6 +10,7 @@ from ray_reshard.cli.interrupts import resumable
 from ray_reshard.cli.output import echo, echo_json, echo_table, importing
 from ray_reshard.core.errors import some_names
 from ray_reshard.core.units import counted, format_size
+from ray_reshard.options import DECLARED, Method
 
 if TYPE_CHECKING:
     from ray_reshard.api.plan import Plan
@@ -28,6 +29,13 @@ _AVERAGE_EXAMPLES = """\b
 Examples:
   ray-reshard average step_800 step_900 step_1000 final --to hf
   ray-reshard average base tuned blend --weights 0.3,0.7
+"""
+
+_MERGE_EXAMPLES = """\b
+Examples:
+  ray-reshard merge code math both --method ties --base llama --density 0.3
+  ray-reshard merge lora-a lora-b both --method task-arithmetic --base llama
+  ray-reshard merge chat story blend --method slerp --weights 0.7,0.3
 """
 
 _PLAN_EXAMPLES = """\b
@@ -98,6 +106,36 @@ def average_command(as_json: bool, only_plan: bool, **arguments: Any) -> None:
 
     They may have any formats and layouts. The options are those of convert.
     """
+    _combine("average", arguments, as_json=as_json, only_plan=only_plan)
+
+
+@click.command(cls=options.Grouped, epilog=_MERGE_EXAMPLES)
+@click.argument("sources", metavar="SRC...", nargs=-1, type=click.Path(readable=False))
+@options.location("dst")
+@click.option(
+    "--method",
+    type=click.Choice(get_args(Method)),
+    default="linear",
+    metavar="METHOD",
+    help=f"{', '.join(get_args(Method))} [linear].",
+)
+@options.path_option("--base", "The model that the sources were tuned from.", "DIR")
+@click.option("--weights", metavar="A,B,...", callback=options.numbers, help="Each source's [1].")
+@click.option("--density", type=float, metavar="SHARE", help=DECLARED["density"].text)
+@click.option("--seed", type=int, metavar="N", help=DECLARED["seed"].text)
+@click.option("--plan", "only_plan", is_flag=True, help="Show the cost, and write nothing.")
+@options.declared("Target", "Source", "Tensors", "Safety", "Nodes", "Running", but=("base",))
+@options.as_json
+def merge_command(as_json: bool, only_plan: bool, **arguments: Any) -> None:
+    """Merge tuned models or adapters into the folder DST.
+
+    They may have any formats and layouts, and be quantised. Every method but linear and slerp adds
+    their differences from --base to that model. The other options are those of convert.
+    """
+    _combine("merge", arguments, as_json=as_json, only_plan=only_plan)
+
+
+def _combine(function: str, arguments: dict[str, Any], *, as_json: bool, only_plan: bool) -> None:
     if only_plan:
         from ray_reshard.api.plan import plan
 
@@ -106,10 +144,10 @@ def average_command(as_json: bool, only_plan: bool, **arguments: Any) -> None:
         _show_plan(plan(arguments.pop("sources"), **arguments), as_json=as_json)
         return
     with importing():
-        from ray_reshard.api.convert import average
+        from ray_reshard.api import convert
 
     with resumable():
-        report = average(**arguments, progress=True)
+        report = getattr(convert, function)(**arguments, progress=True)
     show(report, as_json=as_json)
 
 

@@ -12,7 +12,7 @@ from ray_reshard.core.errors import ReshardError, UsageError
 
 # The module of each command, in the order of the help.
 _COMMANDS = {
-    **dict.fromkeys(("convert", "average", "plan"), "convert"),
+    **dict.fromkeys(("convert", "average", "merge", "plan"), "convert"),
     "inspect": "inspect",
     **dict.fromkeys(("diff", "verify", "clean"), "verify"),
     **dict.fromkeys(("layouts", "models"), "inspect"),

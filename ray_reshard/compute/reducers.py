@@ -1,4 +1,4 @@
-"""What can be known of whole tensors before a run: their sizes, sums and distributions.
+"""What can be known of whole tensors before a run: their sizes and sums.
 
 Each function returns a small matrix, which may be read, or be an input of a computation. Several
 members are folded together, as if they were one tensor. Values are taken as float32.
@@ -11,7 +11,7 @@ import numpy as np
 
 from ray_reshard.core.arrays import Array, Shape, Tile
 from ray_reshard.core.checkpoint import Checkpoint
-from ray_reshard.core.computed import FLOAT32, WHOLE, Identity, Input, Reducer, as_matrix, reduce
+from ray_reshard.core.computed import FLOAT32, Identity, Input, Reducer, as_matrix, reduce
 from ray_reshard.core.dtypes import BY_NAME
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.kernels import reductions
@@ -49,19 +49,6 @@ def sums_of_products(
     each = [(name, [*map(as_float32, tensors)]) for name, tensors in members.items()]
     result = (1, len(pairs)), FLOAT64
     return reduce(checkpoint, SumsOfProducts(pairs), each, result, grain=(1, reductions.RUN))
-
-
-def histogram(
-    checkpoint: Checkpoint, members: Mapping[str, Tensor], upper: Tensor | None = None
-) -> Tensor:
-    """Return how many magnitudes have each pattern in their upper 16 bits, as a row of int64.
-
-    `upper` is a matrix of one integer. With it, the magnitudes that have those upper bits are
-    counted by their lower 16. So two levels find any quantile of float32 exactly.
-    """
-    more = [] if upper is None else [Input(upper, (WHOLE, WHOLE))]
-    each = [(name, [as_float32(tensor), *more]) for name, tensor in members.items()]
-    return reduce(checkpoint, Histogram(), each, ((1, 1 << reductions.HISTOGRAM_BITS), _COUNT))
 
 
 class LargestMagnitude(Reducer):
@@ -106,7 +93,7 @@ class SumsOfProducts(Reducer):
 
     @property
     def identity(self) -> Identity:
-        return "sums of products", 1, self.pairs
+        return "sums of products", 2, self.pairs
 
     def start(self) -> Array:
         return np.zeros((len(self.pairs), reductions.DIGITS), np.int64)
@@ -118,20 +105,3 @@ class SumsOfProducts(Reducer):
 
     def finish(self, total: Array) -> Tile:
         return Tile.of(np.array([[*map(reductions.value_of_sum, total)]]))
-
-
-class Histogram(Reducer):
-    """A subclass may `finish` with a threshold, so that the counts need not be kept."""
-
-    takes_narrow_floats = True
-
-    @property
-    def identity(self) -> Identity:
-        return "histogram", 1
-
-    def start(self) -> Array:
-        return np.zeros((1, 1 << reductions.HISTOGRAM_BITS), np.int64)
-
-    def __call__(self, origin: Shape, inputs: Sequence[Tile], out: Sequence[Tile]) -> None:
-        upper = inputs[1].array.item() if len(inputs) > 1 else None
-        reductions.count_patterns(out[0].array, inputs[0], upper)

@@ -325,15 +325,28 @@ def _least_tile(
     )
 
 
-def elementwise(checkpoint: Checkpoint, name: str, kernel: Kernel, *tensors: Tensor) -> Tensor:
+def as_inputs(tensors: Sequence[Tensor]) -> list[Input]:
+    """Return tensors as matrices of float32, or of float64 if one of them is that."""
+    dtype = max((FLOAT32, *(tensor.dtype for tensor in tensors)), key=lambda dtype: dtype.size)
+    return [Input(replace(as_matrix(tensor), dtype=dtype)) for tensor in tensors]
+
+
+def elementwise(
+    checkpoint: Checkpoint,
+    name: str,
+    kernel: Kernel,
+    *tensors: Tensor,
+    whole: Sequence[Tensor] = (),
+) -> Tensor:
     """Return a function of tensors of one shape, rounded to the first one's dtype when written.
 
-    The kernel gets them as float32, and makes that, unless one of them is float64.
+    The kernel gets them `as_inputs`, and makes that dtype. After them it gets all of each matrix in
+    `whole`, such as the result of a reduction.
     """
-    first = tensors[0]
-    dtype = max((FLOAT32, *(tensor.dtype for tensor in tensors)), key=lambda dtype: dtype.size)
-    inputs = [Input(replace(as_matrix(tensor), dtype=dtype)) for tensor in tensors]
-    (made,) = compute(checkpoint, name, kernel, inputs[0].tensor.shape, inputs, [Output(dtype)])
+    first, inputs = tensors[0], as_inputs(tensors)
+    grid = inputs[0].tensor
+    inputs += [Input(matrix, (WHOLE, WHOLE)) for matrix in whole]
+    (made,) = compute(checkpoint, name, kernel, grid.shape, inputs, [Output(grid.dtype)])
     return replace(remap.reshape(made, first.shape), dtype=first.dtype, fusion=first.fusion)
 
 

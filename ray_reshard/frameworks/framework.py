@@ -225,7 +225,9 @@ class Request:
     def edits_model(self) -> bool:
         """Whether the arithmetic needs the weights under their model's names."""
         options = self.options
-        return any((options.adapter, options.merge_lora, options.quantize, self.is_mixed))
+        # Most merges look at whole tensors, so it matters which are fused or stacked.
+        merges = options.method not in (None, "linear") or options.merge_base
+        return any((options.adapter, options.merge_lora, options.quantize, self.is_mixed, merges))
 
     @property
     def cuts_model(self) -> bool:

@@ -23,6 +23,7 @@ from ray_reshard.ops.casting import parse_dtype
 from ray_reshard.ops.spec import parse_transforms
 from ray_reshard.options import DECLARED, Options
 from ray_reshard.sharding.spec import Count, Strict
+from ray_reshard.stages.merging import merge_of
 from ray_reshard.stages.reading import given_family
 from ray_reshard.storage.urls import PathOrUrl, find_file
 
@@ -55,6 +56,7 @@ class JobSpec(Options, frozen=True, kw_only=True):
     source: Location
     select: StepSelection = "latest"
     average: Count = 1
+    merge_with: list[Location] = []
     targets: Annotated[list[TargetSpec], msgspec.Meta(min_length=1)]
 
 
@@ -90,6 +92,8 @@ class JobFile:
     targets: list[JobTarget]
     average: int = 1
     """How many steps, up to the selected one, make each result."""
+    merge_with: tuple[str, ...] = ()
+    """More sources of each result, which follow those."""
 
     @property
     def followed(self) -> list[str]:
@@ -118,6 +122,7 @@ def read_job(location: PathOrUrl) -> JobFile:
             spec.select,
             targets,
             spec.average,
+            tuple(_from(folder, location) for location in spec.merge_with),
         )
         _check_steps(job)
         _check_targets(targets)
@@ -171,6 +176,7 @@ def _check_steps(job: JobFile) -> None:
         kind = "source" if STEP in job.source else "adapter"
         raise UsageError(f"{STEP} is in the {kind}'s bucket or host. It must be in the path.")
     paths = [path for t in job.targets for path in (t.path, *t.options.paths)]
+    paths += job.merge_with
     if not job.followed and (job.select != "latest" or any(STEP in path for path in paths)):
         raise UsageError(
             f"the source has no {STEP}, and no adapter has, so there is none to select or to put "
@@ -182,11 +188,15 @@ def _check_steps(job: JobFile) -> None:
             f"'average' takes the last steps, but the source has no {STEP}."
             + advice * bool(job.followed)
         )
+    count = job.average + len(job.merge_with)
     for target in job.targets:
-        if (weights := target.options.weights) is not None and len(weights) != job.average:
+        if (weights := target.options.weights) is not None and len(weights) != count:
+            more = f", and 'merge_with' has {len(job.merge_with)}" * bool(job.merge_with)
             raise UsageError(
-                f"'weights' has {len(weights)} numbers, but 'average' is {job.average}."
+                f"'weights' has {len(weights)} numbers, but 'average' is {job.average}{more}."
             )
+        if target.options.merges:
+            merge_of(target.options, count)
         if STEP not in target.path and job.select != "latest":
             raise UsageError(
                 f"every selected step would go to the one folder of targets[{target.place}]. "

@@ -137,7 +137,8 @@ class Runner:
         return outcome.status
 
     def _sources(self, step: SavedStep) -> list[str]:
-        return [each.fill(self._job.source) for each in (*step.before, step)]
+        steps = [each.fill(self._job.source) for each in (*step.before, step)]
+        return [*steps, *map(step.fill, self._job.merge_with)]
 
     def _record(self, step: SavedStep, target: JobTarget) -> JobRecord:
         """List the step, and the files that options name. Each is listed once in a pass."""
@@ -180,7 +181,10 @@ class Runner:
         )
 
     def _stamp(self, target: JobTarget) -> str:
-        return target.options_hash + f"/{self._job.average}" * (self._job.average > 1)
+        stamp = target.options_hash + f"/{self._job.average}" * (self._job.average > 1)
+        if others := self._job.merge_with:
+            stamp += "/" + xxhash.xxh3_64_hexdigest(ascii(others).encode())
+        return stamp
 
     @contextmanager
     def _progress(

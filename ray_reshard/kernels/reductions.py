@@ -58,33 +58,6 @@ def _count_kinds(dtype: DType) -> Loop:
     return loop
 
 
-def count_patterns(counts: Array, values: Tile, upper: int | None = None) -> None:
-    """Count magnitudes by the upper 16 bits of their float32, which tell all of a bfloat16.
-
-    Given those `upper` bits, count the magnitudes that have them by their lower 16.
-    """
-    require_shapes((1, 1 << HISTOGRAM_BITS), counts)
-    _count_patterns(values.dtype)(values.bits, -1 if upper is None else upper, counts)
-
-
-@compiled
-def _count_patterns(dtype: DType) -> Loop:
-    widen = widening(dtype)
-
-    def loop(values: Matrix, upper: int, counts: Matrix) -> Scalar:
-        for i in range(values.rows):
-            bits = row(values, i)
-            for j in range(values.columns):
-                size = magnitude(widen(bits[j]))
-                if upper < 0:
-                    counts.data[size >> HISTOGRAM_BITS] += 1
-                elif size >> HISTOGRAM_BITS == upper:
-                    counts.data[size & (1 << HISTOGRAM_BITS) - 1] += 1
-        return 0
-
-    return loop
-
-
 def add_products(digits: Array, first: Tile, second: Tile | None) -> None:
     """Add the products of two matrices, or the elements of one, to a row of `DIGITS` int64.
 
@@ -94,7 +67,7 @@ def add_products(digits: Array, first: Tile, second: Tile | None) -> None:
     require_shapes(first.shape, second.bits)
     require_shapes((1, DIGITS), digits)
     loop = _add_products(first.dtype, second.dtype, is_pair)
-    loop(first.bits, second.bits, digits, np.empty((2, RUN + 8)))
+    loop(first.bits, second.bits, digits, np.empty((1, RUN)))
 
 
 @compiled
@@ -105,22 +78,41 @@ def _add_products(first: DType, second: DType, is_pair: bool) -> Loop:
         for i in range(a.rows):
             for left in range(0, a.columns, RUN):
                 x, y = advanced(row(a, i), left), advanced(row(b, i), left)
-                terms, spare = row(scratch, 0), row(scratch, 1)
-                count = smaller(RUN, a.columns - left)
+                terms, count = scratch.data, smaller(RUN, a.columns - left)
                 for j in range(count):
                     term = f64(widen_first(x[j]))
                     if is_pair:
                         term *= f64(widen_second(y[j]))
                     terms[j] = term if term - term == 0 else 0.0
-                while count > 1:
-                    terms[count], count = 0.0, (count + 1) // 2
-                    for j in range(count):
-                        spare[j] = terms[j] + terms[count + j]
-                    terms, spare = spare, terms
-                _add_exactly(digits.data, terms[0])
+                add_run(digits.data, terms, count)
         return 0
 
     return loop
+
+
+@inlined
+def add_run(digits: Row, terms: Row, count: int) -> None:
+    """Add up to `RUN` float64 to an exact sum. `terms` has room for `RUN`, and is overwritten.
+
+    They are summed in a tree of fixed shape. Zeros fill it, and change no sum.
+    """
+    if count > 128:
+        _fold(terms, count, 128)
+    if count > 16:
+        _fold(terms, smaller(count, 128), 16)
+    _fold(terms, smaller(count, 16), 2)
+    _add_exactly(digits, terms[0] + terms[1])
+
+
+@inlined
+def _fold(terms: Row, count: int, width: int) -> None:
+    """Add up eight rows of this width, into the first."""
+    for j in range(count, 8 * width):
+        terms[j] = 0.0
+    for j in range(width):
+        at = advanced(terms, j)
+        low = (at[0] + at[width]) + (at[2 * width] + at[3 * width])
+        at[0] = low + ((at[4 * width] + at[5 * width]) + (at[6 * width] + at[7 * width]))
 
 
 @inlined

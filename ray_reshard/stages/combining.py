@@ -18,6 +18,7 @@ from ray_reshard.ops.changes import without
 from ray_reshard.ops.config import computing_differences
 from ray_reshard.options import Options
 from ray_reshard.stages.inputs import Inputs
+from ray_reshard.stages.merging import merge_of
 
 if TYPE_CHECKING:
     from ray_reshard.compute.adapters.adapter import Adapter
@@ -34,11 +35,12 @@ def taken_apart(
     if len(sources) == 1 and request.options.weights is not None:
         raise UsageError("--weights is for the mean of several sources, and there is only one.")
     parts: list[tuple[Checkpoint, Adapter | None]] = [(source, None) for source in sources]
-    if request.options.merge_lora:
-        parts = list(map(_with_own_adapter, sources, inputs.beside))
+    for n, beside in enumerate(inputs.beside[: len(sources) - inputs.has_base]):
+        if beside or request.options.merge_lora:
+            parts[n] = _with_own_adapter(sources[n], beside)
     if len(parts) == 1:
         return parts, request
-    from ray_reshard.compute.average import disagreement
+    from ray_reshard.compute.merge import disagreement
 
     parts = [(_without_training_state(checkpoint), own) for checkpoint, own in parts]
     models = [checkpoint for checkpoint, _ in parts]
@@ -100,19 +102,22 @@ def _refuse_factors(checkpoints: Sequence[Checkpoint]) -> None:
         raise UnsupportedError(
             f"{adapters[0]} holds a LoRA adapter, and the mean of each factor is not the mean of "
             "their product. Use --to peft for an adapter that is their mean. Or average the merged "
-            "models: add --merge-lora, or first merge each with convert --adapter."
+            "models: add --merge-lora, or first merge each with convert --adapter. The command "
+            "merge takes adapters as sources, with their model as --base."
         )
 
 
 def combined(
     models: "Sequence[tuple[Weights, Adapter | None]]", inputs: Inputs, request: Request
 ) -> Weights:
-    """Each source takes its own adapter, and their mean takes those of --adapter."""
+    """Each source takes its own adapter, and their merge takes those of --adapter."""
     options, whole = request.options, inputs.sources[0]
     merged = [
         _merged(model, [(own, 1.0)], whole, options) if own else model for model, own in models
     ]
-    weights = _mean(merged, options) if len(merged) > 1 else merged[0]
+    weights = (
+        _one_of(merged, options, len(merged) - inputs.has_base) if len(merged) > 1 else merged[0]
+    )
     if not inputs.adapters:
         return weights
     adapters = (_saved(checkpoint, whole) for checkpoint in inputs.adapters)
@@ -131,17 +136,23 @@ def _merged(
     return merged(weights, adapters, is_cast=bool(options.dtype or options.dequantize))
 
 
-def _mean(models: list[Weights], options: Options) -> Weights:
-    from ray_reshard.compute.average import average, checked_weights
+def _one_of(models: list[Weights], options: Options, count: int) -> Weights:
+    """Merge so many sources, and the base that may follow them."""
+    from ray_reshard.compute.merge import merge
 
     _require_one_architecture([each.checkpoint for each in models])
-    shares = checked_weights(options.weights, len(models))
+    how = merge_of(options, count)
     if len({frozenset(each.ties) for each in models}) > 1:
         tied = [each.checkpoint.url for each in models if each.ties]
         models = [untied(each) or each if each.ties else each for each in models]
         if not any(each.ties for each in models):
             log.warning("Not all sources tie weights as %s does, so their mean does not.", tied[0])
-    return models[0].holding(average([each.checkpoint for each in models], shares))
+    first = models[0]
+
+    def own_name(name: str) -> str:
+        return first.ties.get(name, name).removeprefix(first.wrapper)
+
+    return first.holding(merge([each.checkpoint for each in models], how, own_name))
 
 
 def _require_one_architecture(checkpoints: Sequence[Checkpoint]) -> None:

@@ -21,9 +21,10 @@ from ray_reshard.stages.inputs import Inputs
 from ray_reshard.stages.reading import request_of
 from ray_reshard.stages.writing import name_what_is_left_out
 
+_OF_A_MERGE = ("weights", "method", "density", "seed")
 # What every part takes over. The other options would have to say which part they mean.
-_SHARED_OPTIONS = ("dtype", "dequantize", "weights", "max_shard_size")
-_OF_THE_WHOLE = ("to", "carry")
+_SHARED_OPTIONS = ("dtype", "dequantize", "max_shard_size", *_OF_A_MERGE)
+_OF_THE_WHOLE = ("to", "carry", "base")
 
 
 def requests_for(source: Checkpoint, request: Request) -> dict[str, Request]:
@@ -43,7 +44,7 @@ def requests_for(source: Checkpoint, request: Request) -> dict[str, Request]:
                 f"for one. Convert that part's folder, as {source.url}/{min(source.components)}."
             )
     shared = {name: getattr(options, name) for name in _SHARED_OPTIONS}
-    requests = {}
+    shared["base"], requests = options.merge_base, {}
     for path, part in source.components.items():
         is_model = request.writer.name == PUBLISHING_WRITER and _is_a_librarys(part.config or {})
         is_quantised = part.parameters.quantised
@@ -66,7 +67,7 @@ def inputs_by_path(inputs: Inputs) -> dict[str, Inputs]:
                 f"{first.url} and {other.url} do not have the same parts, so they have no mean. "
                 "Average the folder of each part that they share."
             )
-    blank = Inputs(sources, [None] * len(sources), [], None)
+    blank = Inputs(sources, [None] * len(sources), [], None, inputs.has_base)
     return {
         path: replace(blank, sources=[source.components[path] for source in sources])
         for path in first.components

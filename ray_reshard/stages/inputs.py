@@ -4,10 +4,12 @@ import logging
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from msgspec import structs
 
 from ray_reshard.compute.adapters.files import (
     PREFIX,
@@ -23,6 +25,7 @@ from ray_reshard.core.coverage import prove_complete
 from ray_reshard.core.errors import (
     DamagedCheckpointError,
     IncompleteCheckpointError,
+    ReshardError,
     UnsupportedError,
     UsageError,
     some_names,
@@ -32,6 +35,7 @@ from ray_reshard.discovery.file_kinds import WHOLE_FILES
 from ray_reshard.frameworks.framework import Request
 from ray_reshard.frameworks.registry import file_reader
 from ray_reshard.options import SCHEMES, Options
+from ray_reshard.stages.merging import merge_of
 from ray_reshard.stages.moving_average import with_average_beside
 from ray_reshard.stages.reading import locate_source, read
 from ray_reshard.storage.folder import Folder
@@ -43,7 +47,7 @@ log = logging.getLogger(__name__)
 _WHOLE_MODEL = re.compile(r"(pytorch_|hf_)?model[-._]|consolidated")
 
 Sources = PathOrUrl | State | Sequence[PathOrUrl | State]
-"""Several stand for their mean."""
+"""Several stand for their merge, which by default is their mean."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +60,8 @@ class Inputs:
     adapters: list[Checkpoint]
     """Those of --adapter, in order."""
     template: Checkpoint | None
+    has_base: bool = False
+    """Whether the last of `sources` is the base of a merge."""
 
 
 def listed(src: Sources) -> list[PathOrUrl | State]:
@@ -76,13 +82,24 @@ def listed(src: Sources) -> list[PathOrUrl | State]:
 def read_inputs(src: Sources, request: Request, *, predict: bool) -> Inputs:
     options, plain = request.options, Options(source_storage=request.options.source_storage)
     _ = options.strengths  # A mistake in them is reported before anything is read.
-    sources, beside, trains = [], [], request.writer.trains and not request.averages
+    how = merge_of(options, len(listed(src))) if options.merges else None
+    base, is_adapted = None, False
+    if (url := options.merge_base) is not None:
+        options = structs.replace(options, base=None)
+        base = _base_of_merge(url, options, request, predict=predict)
+    sources, beside = list[Checkpoint](), list[Checkpoint | None]()
+    trains = request.writer.trains and not request.averages
     for location in listed(src):
-        if request.writer.takes_adapter and not isinstance(location, Mapping):
+        if (request.writer.takes_adapter or base) and not isinstance(location, Mapping):
             location = _own_file_of_adapter(location, options)
         source = read(
             location, options, request.family, predict=predict, optimizer=trains, whole_model=True
         )
+        if base and not isinstance(location, Mapping) and _is_adapter_alone(source):
+            sources.append(replace(base, sources=[*base.sources]))
+            beside.append(_adapter(os.fspath(location), plain, [base]))
+            is_adapted = True
+            continue
         source, saved = with_average_beside(source, options) if options.ema else source, None
         if isinstance(location, Mapping):
             if options.merge_lora or request.writer.takes_adapter:
@@ -96,12 +113,39 @@ def read_inputs(src: Sources, request: Request, *, predict: bool) -> Inputs:
                 saved = _adapter(folder.url, plain, [source])
         sources.append(source)
         beside.append(saved)
+    has_base = how is not None and how.needs_base
+    if base and has_base:
+        sources.append(base)
+        beside.append(None)
+    elif base and not is_adapted:
+        raise UsageError(
+            f"--method {options.method} has no use for --base {base.url}: no source is an adapter. "
+            "Drop it, or use a method that adds to a base, such as task-arithmetic."
+        )
     adapters = [_adapter(location, plain, sources) for location in options.adapters]
     template = _template(options.files["quantize"], plain) if "quantize" in options.files else None
     count = len(sources)
     *shared, template = _sharing([*sources, *beside, *adapters, template])
     sources, adapters = [*filter(None, shared[:count])], [*filter(None, shared[2 * count :])]
-    return Inputs(sources, shared[count : 2 * count], adapters, template)
+    return Inputs(sources, shared[count : 2 * count], adapters, template, has_base)
+
+
+def _base_of_merge(url: str, options: Options, request: Request, *, predict: bool) -> Checkpoint:
+    """Sources that are bare files of ranks often have a base that is not."""
+
+    def read_with(own: Options) -> Checkpoint:
+        return read(url, own, request.family, predict=predict, whole_model=True)
+
+    if options.source_layout is not None:
+        with suppress(ReshardError):
+            return read_with(structs.replace(options, source_layout=None))
+    return read_with(options)
+
+
+def _is_adapter_alone(source: Checkpoint) -> bool:
+    from ray_reshard.compute.adapters.adapter import holds_base
+
+    return bool(source.parameters.adapters) and not holds_base(source)
 
 
 def _with_settings_of_dict(source: Checkpoint, options: Options) -> Checkpoint:

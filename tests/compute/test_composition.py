@@ -118,6 +118,14 @@ def test_ray_gives_the_bits_of_threads(models, tmp_path):
     assert_same_bits(ray_reshard.load(tmp_path / "out"), models.expected(2, **edits))
 
 
+def test_ray_merges_as_threads_do(models, tmp_path):
+    base, source = models.sources[0][1], models.sources[1][2]
+    sources, options = [source, models.adapters[1]], ["--method", "ties", "--base", base]
+    run("merge", *sources, tmp_path / "out", *options, "--tp", 2, "--ray", "local")
+    expected = ray_reshard.load(sources, method="ties", base=base)
+    assert_same_bits(ray_reshard.load(tmp_path / "out"), expected)
+
+
 def test_from_and_to_s3(models, s3):
     edits = {"adapter": models.adapters[1], "quantize": "int4"}
     s3.upload(models.sources[0][2], "in")

@@ -6,10 +6,8 @@ import numpy as np
 import pytest
 
 from ray_reshard.compute import lora, reducers
-from ray_reshard.core.arrays import Tile
+from ray_reshard.compute.task_vectors import thresholds
 from ray_reshard.core.checkpoint import Checkpoint
-from ray_reshard.core.computed import Input, reduce
-from ray_reshard.core.dtypes import BY_NAME
 from ray_reshard.core.shard import Shard
 from ray_reshard.planner import reductions, tiles
 from ray_reshard.runtime.arrays import read_arrays
@@ -79,24 +77,11 @@ def test_a_computed_tensor_is_folded_once(read):
     assert total == 3 * 300 * 700
 
 
-class UpperBitsOfMedian(reducers.Histogram):
-    identity = ("upper bits of the median", 1)
-
-    def finish(self, total):
-        return Tile.of(np.array([[np.searchsorted(total.cumsum(), total.sum() / 2)]]))
-
-
-def test_a_reduction_may_rely_on_another(read):
+@pytest.mark.parametrize("density", [1e-9, 0.3, 0.999])
+def test_a_reduction_may_rely_on_another(read, density):
     checkpoint = Checkpoint("test", "memory")
-    tensor = in_memory(checkpoint, array := normal(200, 1001, dtype="f4"))
-    result = (1, 1), BY_NAME["int64"]
-    upper = reduce(checkpoint, UpperBitsOfMedian(), [("w", [Input(tensor)])], result)
-    lower, first = read(
-        checkpoint,
-        reducers.histogram(checkpoint, {"w": tensor}, upper),
-        reducers.histogram(checkpoint, {"w": tensor}),
-    )
-    bits = np.sort(abs(array).view("u4").ravel())
-    np.testing.assert_array_equal(first, np.bincount(bits >> 16, minlength=1 << 16))
-    near = bits[bits >> 16 == bits[len(bits) // 2 - 1] >> 16]
-    np.testing.assert_array_equal(lower, np.bincount(near & 0xFFFF, minlength=1 << 16))
+    model, base = (normal(200, 1001, seed=seed, dtype="f4") for seed in (0, 1))
+    tensors = [in_memory(checkpoint, array) for array in (model, base)]
+    ((found, _),) = read(checkpoint, thresholds(checkpoint, "w", tensors, density))
+    bits = np.sort(abs(model - base).view("u4").ravel())
+    assert found == bits[-max(1, int(density * bits.size))]

@@ -124,6 +124,7 @@ STAND_INS = {
     **dict.fromkeys(["checkpoint", "base-model", "llama", "llama-70b", "Llama-3.1-8B"], llama),
     **dict.fromkeys(["models/Llama-3.1-8B", "step_800", "step_900", "step_1000"], llama),
     **dict.fromkeys(["my-adapter", "other-adapter"], adapter),
+    **dict.fromkeys(["code-model", "math-model"], llama),
     "lora-run": adapted,
     **dict.fromkeys(["checkpoint-500", "trainer-run/checkpoint-500"], trainer),
     **dict.fromkeys(["shards", "bare-ranks"], bare_ranks),

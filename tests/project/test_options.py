@@ -21,9 +21,11 @@ def keywords(name):
     return inspect.signature(getattr(ray_reshard, name)).parameters
 
 
-def test_average_takes_every_option_and_convert_all_but_its_weights():
-    assert keywords("average").keys() - {"sources", "dst", "progress"} == DECLARED.keys()
-    assert keywords("convert").keys() - {"src", "dst", "progress"} == DECLARED.keys() - {"weights"}
+def test_merge_takes_every_option_and_the_others_all_that_are_not_its_own():
+    of_average = DECLARED.keys() - {"method", "density", "seed"}
+    assert keywords("merge").keys() - {"sources", "dst", "progress"} == DECLARED.keys()
+    assert keywords("average").keys() - {"sources", "dst", "progress"} == of_average
+    assert keywords("convert").keys() - {"src", "dst", "progress"} == of_average - {"weights"}
 
 
 def test_plan_and_load_take_what_decides_the_tensors():
