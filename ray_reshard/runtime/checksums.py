@@ -171,7 +171,7 @@ def differing_rows(
     remote, cores = any(file.remote for file, _ in files), resources.executor.cores
     concurrency = _REMOTE_JOBS if remote and cores > 1 else cores
     memory = min(8 * MIB if remote else MIB, max(4 * KIB, resources.memory // (2 * concurrency)))
-    jobs = (job for file, rows in files for job in _jobs(file, table, rows, memory))
+    jobs = (job for file, rows in files if len(rows) for job in _jobs(file, table, rows, memory))
     differing = []
     total = sum(int(table.length[rows].sum()) for _, rows in files)
     with resources.progress("Verifying", total) as advance:

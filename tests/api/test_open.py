@@ -237,6 +237,13 @@ def test_a_bucket_is_read_in_few_requests_and_each_rank_takes_its_share(bench, s
     assert sum(request.received for request in proxy.requests) < 1.1 * size
 
 
+def test_single_reads_from_a_bucket_sample_its_checksums_as_they_grow(bench, s3):
+    tensors, config = llama(hidden=512, head=64, ffn=1024, vocab=2048)
+    url = s3.upload(bench.convert(bench.source(tensors, config), tp=2), "run")
+    with ray_reshard.open(url) as opened:
+        assert_same_bits({name: opened.get_tensor(name) for name in tensors}, tensors)
+
+
 def many_tensors(folder, count=48, size=MIB):
     tensors = {f"t{n:02}": random_bits((size // 1024, 256), seed=n) for n in range(count)}
     save_file(folder / "model.safetensors", tensors)
