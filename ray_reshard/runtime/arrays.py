@@ -21,7 +21,7 @@ from ray_reshard.core.errors import DamagedCheckpointError, some_names
 from ray_reshard.core.shard import FileImage, Shard
 from ray_reshard.core.sources import Source
 from ray_reshard.core.stopping import Pool
-from ray_reshard.core.units import GIB, MIB
+from ray_reshard.core.units import GIB, KIB, MIB
 from ray_reshard.planner.buffers import DEFAULT_MEMORY, LEAST_MEMORY, Buffers
 from ray_reshard.planner.compressed import any_compressed
 from ray_reshard.planner.fills import plan_fill
@@ -46,6 +46,8 @@ _REMOTE_TASKS = 4
 _REMOTE_REQUEST = 4 * MIB
 # The shortest and the longest task. A long one merges more of a store's requests.
 _LOCAL_TASK, _REMOTE_TASK = (8 * MIB, 128 * MIB), (32 * MIB, GIB)
+# numpy asks for huge pages only for large arrays. On small pages, faults cost more than the copy.
+_HUGE_PAGES_FROM, _LEAST_IN_SLAB, _SLAB, _ALIGNMENT = 4 * MIB, 128 * KIB, 64 * MIB, 64
 
 
 class ArraySink:
@@ -180,8 +182,7 @@ class ArrayReader:
             return outcome
 
         def start(file: int) -> _Group:
-            pairs = zip(shards[groups[file]], into[groups[file]], strict=True)
-            arrays = [_array_for(shard, given) for shard, given in pairs]
+            arrays = _arrays_for(shards[groups[file]], into[groups[file]], slabs=not bounded)
             if edges[file] == edges[file + 1]:
                 return _Group(deque(arrays), deque())
             runs = self._divide(planner, parts.take(slice(*edges[file : file + 2])), pace)
@@ -263,12 +264,33 @@ def _are_made_together(first: Shard, second: Shard) -> bool:
     return bool(first.tensor.pieces.source[0] == second.tensor.pieces.source[0])
 
 
-def _array_for(shard: Shard, given: Array | None) -> Array:
-    if given is None:
-        return np.empty(shard.shape, BITS[shard.tensor.dtype.size])
-    if given.nbytes != shard.nbytes or not (given.flags.c_contiguous and given.flags.writeable):
-        raise ValueError(f"the array for {shard.name} cannot be filled in place")
-    return given
+def _arrays_for(
+    shards: Sequence[Shard], into: Sequence[Array | None], *, slabs: bool
+) -> list[Array]:
+    """Return the given arrays, and new ones for the other shards.
+
+    With `slabs`, neighbours that are each too small for huge pages share an allocation that is not.
+    """
+    sizes = [
+        -(-shard.nbytes // _ALIGNMENT) * _ALIGNMENT
+        if slabs and given is None and _LEAST_IN_SLAB <= shard.nbytes < _HUGE_PAGES_FROM
+        else 0
+        for shard, given in zip(shards, into, strict=True)
+    ]
+    arrays, left, slab = [], sum(sizes), np.empty(0, np.uint8)
+    for shard, given, size in zip(shards, into, sizes, strict=True):
+        bits = BITS[shard.tensor.dtype.size]
+        if size:
+            if size > len(slab):
+                slab = np.empty(min(left, _SLAB), np.uint8)
+            given = slab[: shard.nbytes].view(bits).reshape(shard.shape)
+            slab, left = slab[size:], left - size
+        elif given is None:
+            given = np.empty(shard.shape, bits)
+        if given.nbytes != shard.nbytes or not (given.flags.c_contiguous and given.flags.writeable):
+            raise ValueError(f"the array for {shard.name} cannot be filled in place")
+        arrays.append(given)
+    return arrays
 
 
 def _refuse_faults(outcome: Outcome, planner: Planner) -> None:
