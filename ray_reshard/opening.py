@@ -5,9 +5,9 @@
 
 import logging
 import threading
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
@@ -18,6 +18,7 @@ from ray_reshard.core import remap
 from ray_reshard.core.arrays import Array, Shape
 from ray_reshard.core.box import Box
 from ray_reshard.core.checkpoint import Checkpoint
+from ray_reshard.core.computed import sources_of, with_inputs
 from ray_reshard.core.errors import (
     DamagedCheckpointError,
     MispredictedError,
@@ -111,6 +112,14 @@ class _Layout:
         """Return the checks and the reductions of earlier reads, unless values may have changed."""
         return self._found or self._nothing_found()
 
+    def entries_behind(self, shards: Sequence[Shard]) -> list[EntrySource]:
+        """Return the entries of a caller's dict from which these shards are made."""
+        if self._found:
+            return []
+        sources = self.checkpoint.sources
+        numbers = with_inputs(sources_of([shard.tensor for shard in shards]), sources)
+        return [entry for number in numbers if isinstance(entry := sources[number], EntrySource)]
+
     def _nothing_found(self) -> tuple[ReadChecks, dict[Source, bytes]]:
         return ReadChecks(self.checkpoint, self._roots, self._held, self._ranks), {}
 
@@ -200,7 +209,7 @@ class Opened:
         boxes = [_cropped(layout.shards[item.name], item.box) for item in wanted]
         shards = [_stepped(shard, item.steps) for shard, item in zip(boxes, wanted, strict=True)]
         checks, reduced = layout.found_so_far()
-        resources = Resources(ThreadExecutor(), self._options.memory_bytes, silent, reduced)
+        resources = self._resources(reduced)
         if share is None:
             checks.before_some(boxes, sum(shard.nbytes for shard in shards), resources)
         elif share.place == 0:
@@ -208,7 +217,25 @@ class Opened:
         else:
             checks.before_share(boxes, resources)
         into = [item.into for item in wanted]
-        yield from layout.reader.read(shards, reduced, into, bounded=bounded)
+        stamps = {entry: entry.stamp() for entry in layout.entries_behind(shards)}
+        with closing(layout.reader.read(shards, reduced, into, bounded=bounded)) as arrays:
+            for shard in shards:
+                ready = [next(arrays)]  # Popped, so that only the caller keeps it alive.
+                for entry in layout.entries_behind([shard]):
+                    entry.require_stamp(stamps[entry])
+                yield ready.pop()
+
+    @contextmanager
+    def reading(self, share: Share) -> Iterator[None]:
+        """Within this a process reads its share bit by bit, and no check is left for later."""
+        checks, reduced = self._layout.found_so_far()
+        checks.sample_once(self._resources(reduced), share.readers, is_first=share.place == 0)
+        yield
+        if share.place == 0:
+            checks.before_all([], self._resources(reduced), share.readers)
+
+    def _resources(self, reduced: dict[Source, bytes]) -> Resources:
+        return Resources(ThreadExecutor(), self._options.memory_bytes, silent, reduced)
 
     def _lay_out_again(self, failed: _Layout, error: MispredictedError) -> None:
         """What was read before stays right, since each read checks what it relies on."""

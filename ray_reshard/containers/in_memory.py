@@ -151,6 +151,19 @@ class EntrySource:
             raise _changed(f"The entries {' and '.join(map(repr, self.paths))} are no longer tied")
         return _EntryReader(values[0], self._form[1])
 
+    def stamp(self) -> Hashable:
+        """Return what changes when the entry is replaced, or when torch writes to it."""
+        value = self._current(next(iter(self.paths)))
+        counts_writes = _is_torch(value) and not value.is_inference()
+        return _place(value), value._version if counts_writes else 0
+
+    def require_stamp(self, stamp: Hashable) -> None:
+        if self.stamp() != stamp:
+            raise DamagedCheckpointError(
+                f"The entry {next(iter(self.paths))!r} of {URL} changed while a stream was under "
+                "way, which would mix two states. End the stream before the values change."
+            )
+
     def _current(self, name: str) -> Any:
         try:
             value: Any = reduce(getitem, self.paths[name], self._state)  # type: ignore[arg-type]

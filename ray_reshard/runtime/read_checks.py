@@ -48,6 +48,7 @@ class ReadChecks:
             for each in checkpoint.comparisons
             if _size(each) > _SMALL_COMPARISON
         }
+        self._partly_compared: set[Comparison] = set()
         self._asked = 0
         self._next_sample: float = 0 if held <= LEAST_LOCAL_BYTES else _FIRST_SAMPLE
 
@@ -69,11 +70,18 @@ class ReadChecks:
         """Make every check, for the first of several `readers` that divide the tensors."""
         with self._lock:
             _, parts = self._concerning(shards)
-            whole = [each for each in self._large if each not in parts]
+            # What this reader takes only a part of, the others take and compare the rest of.
+            divided = parts.keys() | (self._partly_compared if readers > 1 else ())
+            whole = [each for each in self._large if each not in divided]
             self._compare([*self._small, *whole], parts, resources)
-            if self._next_sample < math.inf:
+        self.sample_once(resources, readers, is_first=True)
+
+    def sample_once(self, resources: Resources, readers: int, *, is_first: bool) -> None:
+        """Sample the receipts once for several `readers`, in place of each as its reads grow."""
+        with self._lock:
+            if is_first and self._next_sample < math.inf:
                 check_receipts(self._checkpoint, self._roots, resources, self._ranks * readers)
-                self._next_sample = math.inf
+            self._next_sample = math.inf
 
     def before_share(self, shards: Sequence[Shard], resources: Resources) -> None:
         """Make the checks that the first of several readers leaves to the others."""
@@ -100,6 +108,7 @@ class ReadChecks:
         due = [*whole, *(replace(each, boxes=boxes) for each, boxes in parts.items() if boxes)]
         check_comparisons(replace(self._checkpoint, comparisons=due), resources)
         passed = set(whole)
+        self._partly_compared |= parts.keys()
         self._small = [each for each in self._small if each not in passed]
         self._large = {each: at for each, at in self._large.items() if each not in passed}
 

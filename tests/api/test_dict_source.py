@@ -125,6 +125,16 @@ def test_a_tied_head_is_left_out_for_as_long_as_it_is_tied(tmp_path):
             next(opened.stream())
 
 
+def test_an_entry_that_is_replaced_during_a_stream_is_an_error():
+    state = {name: np.ones((2, 3), np.float32) for name in "ab"}
+    with ray_reshard.open(state, dtype="bf16") as opened:
+        next(stream := opened.stream())
+        state["b"] = state["b"] + 1
+        with pytest.raises(ReshardError, match=r"'b' .* would mix two states"):
+            next(stream)
+        assert dict(opened.stream())["b"].tolist() == [[2] * 3] * 2
+
+
 def test_a_dict_of_another_form_is_an_error():
     state = {"a": random_bits((2, 3)), "b": random_bits((2, 3))}
     with ray_reshard.open(state) as opened:
