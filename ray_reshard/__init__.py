@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ray_reshard.api.convert import average, convert, merge
     from ray_reshard.api.converter import Converter
+    from ray_reshard.api.dcp_reader import dcp_reader
     from ray_reshard.api.diff import Diff, diff
     from ray_reshard.api.inspect import Inspection, inspect
     from ray_reshard.api.layouts import Layouts, layouts
@@ -35,6 +36,7 @@ __all__ = [
     "average",
     "clean",
     "convert",
+    "dcp_reader",
     "diff",
     "inspect",
     "layouts",

@@ -89,6 +89,14 @@ class Runs:
         jobs |= self.torch_job(fsdp_run, name, "dense-fsdp-saved/verl", to=TO_FSDP, groups=1)
         self.losses |= on_ranks(2, self.folder, jobs)
 
+    def straight_to_fsdp(self):
+        jobs = {}
+        for model in MODELS:
+            for way, source in (("megatron", f"{model}-megatron"), ("zero", f"{model}-zero-saved")):
+                name, load = f"{model}-{way}-straight", self.folder / source
+                jobs |= self.torch_job(fsdp_run, name, load=load, straight=True)
+        self.losses |= on_ranks(3, self.folder, jobs)
+
     def to_deepspeed(self):
         ways = {f"dense-zero-stage{n}": ("dense-zero-saved", {"stage": n}) for n in (1, 2)}
         ways |= {
@@ -137,6 +145,7 @@ def runs(tmp_path_factory):
     runs.first_megatron_runs()
     runs.first_torch_runs()
     runs.to_fsdp()
+    runs.straight_to_fsdp()
     runs.to_deepspeed()
     runs.to_megatron()
     return runs
@@ -153,6 +162,8 @@ BOTH = [
     "megatron-recut",
     "megatron-fsdp",
     "megatron-fsdp-back",
+    "megatron-straight",
+    "zero-straight",
     "zero-stage2",
     "zero-fsdp",
     "zero-fsdp-back",

@@ -55,6 +55,7 @@ def test_no_framework_or_unpickler_is_imported_and_ray_stays_in_its_adapters():
     assert [path for path, name in imports() if name[0] in forbidden] == []
     # Only a caller who hands over torch's tensors, or asks for them, gets to these.
     assert {str(path) for path, name in imports() if name[0] in ("torch", "vllm")} == {
+        "api/storage_reader.py",
         "containers/in_memory.py",
     }
     assert [path for path, name in imports() if name[-1] in ("pickle", "Unpickler", "loads")] == []

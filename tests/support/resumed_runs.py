@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from transformers import AutoConfig, AutoModelForCausalLM
 
+import ray_reshard
 from tests.support.megatron_runs import SAVED_AT, STEPS, TOKENS
 from tests.support.torch_ranks import save_on_rank_0, sharded
 
@@ -91,13 +92,15 @@ def deepspeed_run(
     return losses
 
 
-def fsdp_run(config, load=None, save=None, save_at=None, groups=2):
+def fsdp_run(config, load=None, save=None, save_at=None, groups=2, straight=False):
+    """With `straight`, it loads another framework's save as that lies."""
     model = sharded(_fresh(config, bool(load)))
     optimizer, first = _adam(model, 0.5 if load else 0.01, groups), 0
     if load:
         weights, moments = get_state_dict(model, optimizer)
         state = {**weights, "optimizer": moments}
-        dcp.load(state, checkpoint_id=load)
+        reader = ray_reshard.dcp_reader(load) if straight else dcp.FileSystemReader(load)
+        dcp.load(state, storage_reader=reader)
         moments = state.pop("optimizer")
         set_state_dict(model, optimizer, model_state_dict=state, optim_state_dict=moments)
         (first,) = {int(state["step"]) for state in optimizer.state.values()}
