@@ -6,6 +6,7 @@ import pytest
 
 import ray_reshard
 from ray_reshard.core.errors import ReshardError
+from ray_reshard.frameworks.orbax import write
 from tests.support.maxtext import HEAD, LAYOUT, WIDTH, both_forms, saved, times
 from tests.support.tensors import assert_same_bits, load_whole, save_file
 
@@ -47,3 +48,13 @@ def test_a_layout_of_several_ranks_does_not_describe_orbax(tmp_path):
     (layout := tmp_path / "layout.yaml").write_text("{mesh: {tp: 2}, rules: [{match: w}]}")
     with pytest.raises(ReshardError, match="the size 1"):
         ray_reshard.inspect(tmp_path / "tree", source_layout=layout)
+
+
+def test_the_chunks_of_transposed_layers_do_not_each_read_them_all(tmp_path, monkeypatch):
+    monkeypatch.setattr(write, "CHUNK_BYTES", 1 << 20)
+    model, tree = both_forms(np.float32)
+    options = {"to": "orbax", "layout": LAYOUT}
+    ray_reshard.convert(base := saved(tmp_path / "base", model), tmp_path / "start", **options)
+    assert_same_bits(ray_reshard.load(tmp_path / "start"), tree)
+    plan = ray_reshard.plan(base, **options)
+    assert plan.bytes_to_read < 2 * sum(array.nbytes for array in model.values())

@@ -89,7 +89,7 @@ def _require_folder_names(names: list[str], checkpoint: Checkpoint) -> None:
 
 
 def _array(name: str, tensor: Tensor) -> Iterator[FileImage]:
-    chunk = _chunk_shape(tensor.shape, CHUNK_BYTES // tensor.dtype.size)
+    chunk = _chunk_shape(tensor, CHUNK_BYTES // tensor.dtype.size)
     yield _description(name, tensor.shape, chunk, tensor.dtype)
     counts = [-(-length // step) for length, step in zip(tensor.shape, chunk, strict=True)]
     for axis, (count, step) in enumerate(zip(counts, chunk, strict=True)):
@@ -102,14 +102,26 @@ def _array(name: str, tensor: Tensor) -> Iterator[FileImage]:
         yield FileImage(f"{name}/{'.'.join(map(str, index)) or 0}", [content])
 
 
-def _chunk_shape(shape: Shape, most: int) -> Shape:
-    """Cut the leading axes, into parts so even that little padding is needed."""
-    chunk = [max(1, length) for length in shape]
+def _chunk_shape(tensor: Tensor, most: int) -> Shape:
+    """Cut the outer axes, into parts so even that little padding is needed."""
+    axes = _outermost_first(tensor)
+    chunk = [max(1, tensor.shape[axis]) for axis in axes]
     for axis, length in enumerate(chunk):
         fewest = -(-length // max(1, most // math.prod(chunk[axis + 1 :])))
         count = min(range(fewest, 2 * fewest), key=lambda count: -length % count)
         chunk[axis] = -(-length // count)
-    return tuple(chunk)
+    return tuple(chunk[axes.index(axis)] for axis in range(tensor.ndim))
+
+
+def _outermost_first(tensor: Tensor) -> list[int]:
+    """Follow the source's order of a transposed tensor, or each chunk would read all of it."""
+    axes, pieces = list(range(tensor.ndim)), tensor.pieces
+    if not (axes and len(pieces)):
+        return axes
+    spanned = pieces.stop[0] - pieces.start[0] > 1
+    strides = np.where(spanned, pieces.strides[0], np.inf)
+    is_transposed = bool((strides[spanned] > strides[0]).any())
+    return sorted(axes, key=lambda axis: -strides[axis]) if is_transposed else axes
 
 
 def _description(name: str, shape: Shape, chunk: Shape, dtype: DType) -> FileImage:
