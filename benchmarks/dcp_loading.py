@@ -1,6 +1,7 @@
 """Loading live ranks with `dcp_reader`: against a conversion first, and against torch's readers.
 
-Times are from barrier to barrier in ranks that are already running, as a trainer's are.
+Times are from barrier to barrier in ranks that are already running, as a trainer's are. They are
+medians, so they leave out the first load's import of ray_reshard.
 Needs torch:  .venv-interop/bin/python -m benchmarks.dcp_loading [--layers 8] [--ranks 2]
 """
 

@@ -11,6 +11,7 @@ import transformers
 from safetensors.torch import save_file
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
+from torch.distributed.checkpoint.state_dict_loader import _load_state_dict_from_keys
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
@@ -98,6 +99,13 @@ def test_other_groups_are_warned_of(run, caplog):
         weights, moments = get_state_dict(model, optimizer)
         load({**weights, "optimizer": moments}, folder / "megatron")
         assert ("groups are not those" in caplog.text) == warns
+
+
+def test_a_state_that_is_built_from_the_metadata(run):
+    state = _load_state_dict_from_keys(storage_reader=ray_reshard.dcp_reader(run[0] / "megatron"))
+    assert [group["lr"] for group in state.pop("optimizer")["param_groups"]] == [0.01, 0.01]
+    weights = run[1].state_dict()
+    assert_same_tensors({name: state[name] for name in weights}, weights)
 
 
 def test_a_plain_save_keeps_its_keys_and_objects(tmp_path):

@@ -78,7 +78,7 @@ class LiveKeys:
         live = {
             match[1]: members
             for key, members in (state.items() if self._group_of else ())
-            if key.endswith(".params") and (match := _MEMBERS.fullmatch(self.find(key) or ""))
+            if type(members) is list and (match := _MEMBERS.fullmatch(self.find(key) or ""))
         }
         settings: defaultdict[str, dict[str, Any]] = defaultdict(dict)
         for name, value in self._checkpoint.values.items() if live else ():
