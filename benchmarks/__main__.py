@@ -21,6 +21,7 @@ BENCHMARKS = [
     "memory",
     "chains",
     "torch_peers",
+    "dcp_loading",
     "trainer_peers",
     "paddle_mindspore_peers",
     "orbax_peer",
@@ -35,7 +36,11 @@ BENCHMARKS = [
     "own_disks",
     "faults",
 ]
-_ENVIRONMENTS = {"torch_peers": ".venv-interop", "perplexity": ".venv-quant"}
+_ENVIRONMENTS = {
+    "torch_peers": ".venv-interop",
+    "dcp_loading": ".venv-interop",
+    "perplexity": ".venv-quant",
+}
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(BENCHMARKS):

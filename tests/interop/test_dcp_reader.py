@@ -19,7 +19,7 @@ import ray_reshard
 from ray_reshard.core.errors import ReshardError
 from tests.support.torch_ranks import assert_same_tensors, llama, run_ranks, train
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
 CUTS = [(Shard(0), Shard(1)), (Replicate(), Shard(0)), (Shard(1), Shard(1)), (Replicate(),) * 2]
 
