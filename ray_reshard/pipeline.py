@@ -7,6 +7,7 @@ from ray_reshard.core.collector import without_collection
 from ray_reshard.core.shard import FileImage
 from ray_reshard.core.sources import State
 from ray_reshard.core.training import NO_STATE, OptimizerState
+from ray_reshard.discovery.side_files import MODULES
 from ray_reshard.frameworks.framework import Request, Writer
 from ray_reshard.model.bind import Weights
 from ray_reshard.options import Options
@@ -52,6 +53,10 @@ def lay_out_inputs(
     inputs: Inputs, request: Request, *, write: bool, apart: bool = False
 ) -> Conversion:
     """Run the stages after reading. The same inputs may be laid out for several requests."""
+    if any(MODULES in adapter.side_files for adapter in inputs.adapters):
+        from ray_reshard.stages.components import with_trained_modules
+
+        inputs = with_trained_modules(inputs, request.options.strengths)
     if any(source.components for source in inputs.sources):
         return _with_components(inputs, request, write=write, apart=apart)
     return _one_model(inputs, request, write=write, apart=apart)

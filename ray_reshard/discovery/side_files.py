@@ -46,7 +46,7 @@ T = TypeVar("T")
 PIPELINE = "model_index.json"
 """It lists the parts of a diffusers pipeline."""
 # sentence-transformers lists its modules in the first, and a router its own in one of the others.
-_MODULES, _ROUTERS = "modules.json", ("router_config.json", CONFIG)
+MODULES, _ROUTERS = "modules.json", ("router_config.json", CONFIG)
 
 LOADED_FILES = (
     rf"{TOKENIZER_FILES}|config(\.[\d.]+)?\.json|params\.json|modules\.json|model_index\.json"
@@ -133,7 +133,7 @@ def naming_the_rest(
 
 def declared_folders(folder: Folder) -> dict[str, Folder | None]:
     """Return the subfolders that a model's files say it loads, with None for one that is absent."""
-    if folder.files.keys().isdisjoint((_MODULES, PIPELINE)):
+    if folder.files.keys().isdisjoint((MODULES, PIPELINE)):
         return {}
     tree = _Tree(folder)
     return {path: tree.folder(path) for path in tree.declared if path}
@@ -186,7 +186,7 @@ class _Tree:
     def declared(self) -> dict[str, list[str]]:
         """The subfolders that the model says it loads, each with the modules of its classes."""
         found: dict[str, list[str]] = {}
-        for module in self._json(_MODULES, list[dict[str, Any]]):
+        for module in self._json(MODULES, list[dict[str, Any]]):
             found[str(module.get("path"))] = [str(module.get("type")).rpartition(".")[0]]
         for path in [path for path, (module,) in found.items() if _IS_ROUTER.search(module)]:
             for name in _ROUTERS:

@@ -3,6 +3,9 @@
 Each goes through the stages as a model of its own, and all are written and committed together.
 """
 
+import logging
+import re
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +14,7 @@ from msgspec import structs
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.errors import LayoutError, UsageError, some_names
 from ray_reshard.core.shard import FileImage, Shard
-from ray_reshard.discovery.side_files import PIPELINE
+from ray_reshard.discovery.side_files import MODULES, PIPELINE
 from ray_reshard.frameworks.framework import Request
 from ray_reshard.frameworks.registry import PUBLISHED_FORMAT, PUBLISHING_WRITER, writer_named
 from ray_reshard.ops.config import is_of_diffusers
@@ -21,10 +24,13 @@ from ray_reshard.stages.inputs import Inputs
 from ray_reshard.stages.reading import request_of
 from ray_reshard.stages.writing import name_what_is_left_out
 
+log = logging.getLogger(__name__)
+
 _OF_A_MERGE = ("weights", "method", "density", "seed")
 # What every part takes over. The other options would have to say which part they mean.
 _SHARED_OPTIONS = ("dtype", "dequantize", "max_shard_size", *_OF_A_MERGE)
 _OF_THE_WHOLE = ("to", "carry", "base")
+_OF_MODULES = re.compile(r"(modules|config_sentence_transformers|sentence_\w+|\d+_\w+/.+)\.json")
 
 
 def requests_for(source: Checkpoint, request: Request) -> dict[str, Request]:
@@ -57,6 +63,42 @@ def requests_for(source: Checkpoint, request: Request) -> dict[str, Request]:
 def _is_a_librarys(config: dict[str, Any]) -> bool:
     """A sub-module of sentence-transformers has a config too, which names no class."""
     return "model_type" in config or is_of_diffusers(config)
+
+
+def with_trained_modules(inputs: Inputs, strengths: Sequence[float]) -> Inputs:
+    """Give the sources the sub-modules that sentence-transformers saves beside an adapter.
+
+    It trains them in full, so they and their settings replace the base's.
+    """
+    sources = inputs.sources
+    for adapter, strength in zip(inputs.adapters, strengths, strict=True):
+        if MODULES in adapter.side_files:
+            log.warning("The sub-modules and their settings are those beside %s.", adapter.url)
+            sources = [_with_modules_of(adapter, source, strength) for source in sources]
+    return replace(inputs, sources=sources)
+
+
+def _with_modules_of(adapter: Checkpoint, base: Checkpoint, strength: float) -> Checkpoint:
+    files = {name: f for name, f in base.side_files.items() if not _OF_MODULES.fullmatch(name)}
+    files |= {name: f for name, f in adapter.side_files.items() if _OF_MODULES.fullmatch(name)}
+    parts = dict(adapter.components)
+    if strength != 1:
+        for path in parts.keys() & base.components.keys():
+            parts[path] = _at_strength(base.components[path], parts[path], strength)
+    unlisted = (f"{path}/" for path in base.components if path not in parts)
+    skipped = base.skipped | dict.fromkeys(unlisted, f"the adapter's {MODULES} does not list it")
+    return replace(base, components=parts, side_files=files, skipped=skipped)
+
+
+def _at_strength(base: Checkpoint, trained: Checkpoint, strength: float) -> Checkpoint:
+    """A weight of another shape than the base's has no earlier value, and is taken whole."""
+    from ray_reshard.compute.lora import between
+
+    tensors = dict(trained.tensors)
+    for name, new in trained.tensors.items():
+        if (old := base.tensors.get(name)) and old.shape == new.shape and new.dtype.is_float:
+            tensors[name] = replace(between(trained, name, old, new, strength), dtype=new.dtype)
+    return replace(trained, tensors=tensors)
 
 
 def inputs_by_path(inputs: Inputs) -> dict[str, Inputs]:
@@ -99,6 +141,6 @@ def files_of_pipeline(checkpoint: Checkpoint) -> list[FileImage]:
     """The files that list the parts make the whole loadable, and so appear last."""
     name_what_is_left_out(checkpoint, writer_named(PUBLISHED_FORMAT))
     return [
-        FileImage(name, [Shard.whole(name, content)], marker=name in (PIPELINE, "modules.json"))
+        FileImage(name, [Shard.whole(name, content)], marker=name in (PIPELINE, MODULES))
         for name, content in checkpoint.side_files.items()
     ]

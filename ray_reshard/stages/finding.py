@@ -180,6 +180,11 @@ def _with_components(checkpoint: Checkpoint, components: dict[str, Checkpoint]) 
     )
 
 
+def with_modules_in(checkpoint: Checkpoint, folder: Folder) -> Checkpoint:
+    """Add the sub-modules of the folder to a checkpoint that was read from one of its files."""
+    return _with_components(checkpoint, _read_components(folder))
+
+
 def with_files_of_base(checkpoint: Checkpoint, base: Folder, options: ReadOptions) -> Checkpoint:
     """Add the side files that the checkpoint lacks from the folder that --config names."""
     found, options = checkpoints_in(base), replace(options, optimizer=False)

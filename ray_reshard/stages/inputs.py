@@ -31,10 +31,12 @@ from ray_reshard.core.errors import (
     some_names,
 )
 from ray_reshard.core.sources import State
-from ray_reshard.discovery.file_kinds import WHOLE_FILES
+from ray_reshard.discovery.file_kinds import WHOLE_FILES, likely_step
+from ray_reshard.discovery.side_files import MODULES
 from ray_reshard.frameworks.framework import Request
 from ray_reshard.frameworks.registry import file_reader
 from ray_reshard.options import SCHEMES, Options
+from ray_reshard.stages.finding import with_modules_in
 from ray_reshard.stages.merging import merge_of
 from ray_reshard.stages.moving_average import with_average_beside
 from ray_reshard.stages.reading import locate_source, read
@@ -45,6 +47,7 @@ from ray_reshard.storage.urls import PathOrUrl, locate
 log = logging.getLogger(__name__)
 
 _WHOLE_MODEL = re.compile(r"(pytorch_|hf_)?model[-._]|consolidated")
+_MOST_SUBFOLDERS = 64
 
 Sources = PathOrUrl | State | Sequence[PathOrUrl | State]
 """Several stand for their merge, which by default is their mean."""
@@ -172,6 +175,8 @@ def _adapter(location: str, options: Options, bases: Sequence[Checkpoint]) -> Ch
     store, url = locate_source(location, options)
     file = saved_weights(Folder.open(store, url))
     checkpoint = read(file.url if file else url, options, None, predict=False)
+    if MODULES in checkpoint.side_files and (saved := saved_folder(checkpoint)):
+        checkpoint = with_modules_in(checkpoint, Folder.open(store, saved))
     checkpoint = with_settings(checkpoint, _folders(location, checkpoint, options))
     return _with_weights_beside(checkpoint, options, bases)
 
@@ -191,6 +196,7 @@ def _with_weights_beside(
         return adapter
     folder = Folder.open(locate(url, options.source_storage)[0], url)
     of_bases = {source.url for base in bases for source in base.sources}
+    _name_inner_weights(folder, of_bases | {source.url for source in adapter.sources})
     for _, file in folder.matching(WHOLE_FILES):
         if file.name in WEIGHTS or file.url in of_bases:
             continue
@@ -208,6 +214,17 @@ def _with_weights_beside(
         skipped = {name: why for name, why in adapter.skipped.items() if name != file.name}
         adapter = replace(adapter, tensors=adapter.tensors | more, skipped=skipped)
     return adapter
+
+
+def _name_inner_weights(folder: Folder, read: set[str]) -> None:
+    """Some trainers save a tower or a projector in a subfolder, under names of its own."""
+    names = [name for name in folder.folders if name[0] != "." and likely_step(name) is None]
+    for inner in map(folder.look_into, names[:_MOST_SUBFOLDERS]):
+        urls = {file.url for _, file in inner.matching(WHOLE_FILES)}
+        if urls and read.isdisjoint(urls):
+            log.warning(
+                "Left out %s: weights in an adapter's subfolders are not applied.", min(urls)
+            )
 
 
 def _trained_in(file: StoredFile) -> Checkpoint | None:

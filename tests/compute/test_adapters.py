@@ -310,13 +310,16 @@ def test_no_file_of_weights_beside_an_adapter_goes_unnoticed(bench, tmp_path, ca
     source, adapter = bench.source(tensors, config), adapter_for(tensors, tmp_path / "adapter")
     save_file(adapter / "ema.safetensors", ADAPTER)
     save_file(adapter / "model.safetensors", tensors)
+    (adapter / "tower").mkdir()
+    save_file(adapter / "tower/model.safetensors", tensors)
     save_file(file := adapter / "norm.safetensors", {NORM: tensors[NORM] + 1})
     with pytest.raises(UnsupportedError, match=r"norm\.safetensors.*non_lora_trainables"):
         bench.convert(source, adapter=adapter)
     file.rename(adapter / "non_lora_trainables.safetensors")
     result = bench.whole(source, adapter=adapter)
     assert_close(result, with_adapter(tensors, adapter) | {NORM: tensors[NORM] + 1})
-    assert all(f"Left out {adapter}/{name}.safetensors" in caplog.text for name in ("ema", "model"))
+    for name in ("ema", "model", "tower/model"):
+        assert f"Left out {adapter}/{name}.safetensors" in caplog.text
 
 
 @pytest.mark.parametrize("options", [{"merge_lora": True}, {"to": "peft"}])

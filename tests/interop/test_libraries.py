@@ -3,6 +3,7 @@
 import shutil
 
 import diffusers
+import peft
 import pytest
 import torch
 from sentence_transformers import SentenceTransformer
@@ -55,6 +56,33 @@ def test_its_modules_are_averaged_and_cast_like_the_rest(tmp_path):
     assert (
         ray_reshard.inspect(tmp_path / "out/2_Dense").tensors["linear.weight"].dtype == "bfloat16"
     )
+
+
+def adapted(source, folder):
+    """Its trainer changes the adapter, and all of each sub-module."""
+    model = loaded(source)
+    model.add_adapter(peft.LoraConfig(r=2, task_type="FEATURE_EXTRACTION"))
+    for weight in (weight for weight in model.parameters() if weight.requires_grad):
+        weight.data += torch.randn_like(weight) / 10
+    model.prompts, model.default_prompt_name = {"query": "b "}, "query"
+    model.save(str(folder), create_model_card=False)
+    return model
+
+
+@pytest.mark.parametrize("base", ["saved", "bert"])
+def test_modules_that_were_trained_beside_an_adapter_arrive(tmp_path, base):
+    model = adapted(sentence_model(tmp_path, 0)[1], tmp_path / "adapter")
+    ray_reshard.convert(tmp_path / base, tmp_path / "out", to="hf", adapter=tmp_path / "adapter")
+    torch.testing.assert_close(loaded(tmp_path / "out").encode(TEXTS), model.encode(TEXTS))
+
+
+def test_they_follow_a_strength_and_a_mean_of_adapters(tmp_path):
+    base, source = sentence_model(tmp_path, 0)
+    one, other = (adapted(source, tmp_path / name)[2].linear.weight for name in "ab")
+    ray_reshard.average([tmp_path / "a", tmp_path / "b"], mean := tmp_path / "mean", to="peft")
+    ray_reshard.convert(source, tmp_path / "out", to="hf", adapter=mean, adapter_scale=0.5)
+    expected = (base[2].linear.weight + (one + other) / 2) / 2
+    torch.testing.assert_close(loaded(tmp_path / "out")[2].linear.weight, expected)
 
 
 @pytest.fixture(scope="module")
