@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from ray_reshard.core.errors import IncompleteCheckpointError, ReshardError, UnsupportedError
@@ -14,6 +15,15 @@ if TYPE_CHECKING:
 
 ADAM = ("exp_avg", "exp_avg_sq")
 """The kinds of Adam's moments."""
+MUON = ("momentum_buffer",)
+"""Muon's one moment, which torch, torchtitan, DeepSpeed and Megatron all update alike."""
+USUAL_MUON = {
+    "nesterov": True,
+    "ns_coefficients": (3.4445, -4.775, 2.0315),
+    "ns_steps": 5,
+    "adjust_lr_fn": None,
+}
+"""What the first Muon does, and DeepSpeed's, under the names of torch's settings."""
 
 Role = Literal["matrix", "embedding", "vector"]
 """What trainers usually group parameters by."""
@@ -34,6 +44,8 @@ class Member(NamedTuple):
     """By kind, such as `exp_avg`. There is at least one."""
     step: int | None
     """The count by which Adam corrects its moments."""
+    is_split: bool = False
+    """Whether Muon takes q, k and v apart before it orthogonalises this fused weight."""
 
     @property
     def moment(self) -> Tensor:
@@ -57,8 +69,15 @@ class ParamGroup:
         return repr(sorted(plain.items(), key=lambda item: str(item[0])))
 
     @property
+    def completed(self) -> "ParamGroup":
+        """The group with those settings of torch's Muon that other Muons take for granted."""
+        if self.algorithm != "Muon":
+            return self
+        return ParamGroup(USUAL_MUON | {"eps": 1e-7} | self.settings, self.members)
+
+    @property
     def algorithm(self) -> str:
-        if "ns_steps" in self.settings:
+        if "ns_steps" in self.settings or self.settings.get("use_muon") is True:
             return "Muon"
         kinds = {kind for member in self.members.values() for kind in member.moments}
         return "Adam" if kinds >= set(ADAM) or ("betas" in self.settings and not kinds) else ""
@@ -97,6 +116,12 @@ class Run:
     @property
     def step(self) -> int | None:
         return usual_step(member for group in self.groups for member in group.members.values())
+
+
+def by_algorithm(key: str, groups: Iterable[ParamGroup]) -> list[Optimizer]:
+    """Return neighbouring groups of one algorithm as one optimizer each, as torch has them."""
+    runs = groupby(groups, lambda group: group.algorithm)
+    return [Optimizer(key, list(own)) for _, own in runs]
 
 
 def usual_step(members: Iterable[Member]) -> int | None:

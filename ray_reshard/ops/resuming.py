@@ -2,19 +2,22 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
 
-from ray_reshard.core.arrays import distinct
+from ray_reshard.core.arrays import Ints, distinct
 from ray_reshard.core.checkpoint import Checkpoint
+from ray_reshard.core.computed import Computation, is_computed
 from ray_reshard.core.errors import some_names
 from ray_reshard.core.optimizer import MASTER
 from ray_reshard.core.sources import ZEROS
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.core.training import (
+    ADAM,
+    MUON,
     Member,
     Optimizer,
     ParamGroup,
@@ -30,6 +33,7 @@ from ray_reshard.ops.changes import renamed, without
 Moments = dict[str, dict[str, Tensor]]
 """By parameter and kind."""
 
+_KINDS = {"Adam": ADAM, "Muon": MUON}
 _NO_RUN = Run(framework="", optimizers=[])
 _BOUND_TO_FRAMEWORK = {
     r"rng|random|rerun": "random state cannot follow to another framework",
@@ -57,13 +61,13 @@ class TrainingState:
     def of(
         checkpoint: Checkpoint,
         framework: str,
-        kinds: Collection[str] = (),
+        algorithms: Collection[str] = (),
         rearranged: Callable[[Moments], Moments] = dict,
     ) -> "TrainingState":
         """Refuse state that the target cannot resume from.
 
-        `kinds` are the moments of the target's optimizer, if it has only one. `rearranged` is for
-        a trainer whose parameters are not the weights that it saves.
+        `algorithms` are the target's optimizers, if it cannot have any other. `rearranged` is for a
+        trainer whose parameters are not the weights that it saves.
         """
         checkpoint = _without_wrapper(checkpoint)
         run, states = checkpoint.training.run or _NO_RUN, checkpoint.parameters.of_optimizer
@@ -76,10 +80,10 @@ class TrainingState:
         checkpoint = replace(checkpoint, skipped=skipped)
         masters = _take_masters(checkpoint.tensors, by_weight)
         if moments := {name: own for name, own in by_weight.items() if own}:
-            if reason := _misfit(moments, masters, run, kinds):
+            if reason := _misfit(moments, masters, run, algorithms):
                 raise state_would_be_lost(checkpoint.url, reason)
             moments = rearranged(moments)
-            run = regrouped(run, moments, checkpoint.url)
+            run = regrouped(run, moments, checkpoint)
             checkpoint = checkpoint.differing(*run.differences, *_lost_padding(run, masters))
         else:
             run = _NO_RUN
@@ -142,17 +146,23 @@ def _take_masters(weights: dict[str, Tensor], states: Moments) -> dict[str, Tens
 
 
 def _misfit(
-    moments: Moments, weights: dict[str, Tensor], run: Run, kinds: Collection[str]
+    moments: Moments, weights: dict[str, Tensor], run: Run, algorithms: Collection[str]
 ) -> str | None:
     if orphans := [name for name in moments if name not in weights]:
         return f"it belongs to {some_names(orphans, 3)}, and no weight has such a name"
+    # SGD's momentum has the name of Muon's, so only the settings tell them apart.
+    groups = [group for group in run.groups if group.members]
+    has_sgd = any(group.algorithm not in _KINDS for group in groups)
+    has_muon = any(group.algorithm == "Muon" for group in groups) and not has_sgd
+    taken = [{*_KINDS[name]} for name in algorithms if name == "Adam" or has_muon]
     for name, own in moments.items():
-        if kinds and own.keys() != set(kinds):
+        if algorithms and own.keys() not in taken:
+            whose = " and ".join(f"{algorithm}'s" for algorithm in algorithms)
             return (
-                f"the target takes only Adam's, and {name!r} has {some_names(own)}. --to dcp "
+                f"the target takes only {whose}, and {name!r} has {some_names(own)}. --to dcp "
                 "keeps that of any optimizer"
             )
-        if any(own[kind].shape != weights[name].shape for kind in kinds):
+        if algorithms and any(moment.shape != weights[name].shape for moment in own.values()):
             return f"the moments of {name!r} do not have its shape"
         if run.step is None and "exp_avg_sq" in own:
             return "the source does not say how many steps it has taken, which Adam must know"
@@ -165,19 +175,23 @@ def in_target_names(run: Run, target: Checkpoint, but: Collection[str] = ()) -> 
     for name, state in target.parameters.of_optimizer.items():
         if state.kind != "step" and not state.is_master and name not in but:
             moments.setdefault(state.parameter, {})[state.kind] = target.tensors[name]
-    return regrouped(run, moments, target.url) if moments else run
+    return regrouped(run, moments, target) if moments else run
 
 
-def regrouped(run: Run, moments: Moments, url: str) -> Run:
-    """Return the run with the target's parameters, each in the group that its moments came from."""
-    groups = run.groups
+def regrouped(run: Run, moments: Moments, target: Checkpoint, split: Container[str] = ()) -> Run:
+    """Return the run with the target's parameters, each in the group that its moments came from.
+
+    `split` are the weights of q, k and v that the target's Muon takes apart.
+    """
+    groups, url = run.groups, target.url
     signatures = [group.signature for group in groups]
     algorithms = [group.algorithm for group in groups]
     known = [(n, *item) for n, group in enumerate(groups) for item in group.members.items()]
     members: defaultdict[int, dict[str, Member]] = defaultdict(dict)
     uneven, reshaped = [], []
     wanted = {name: Member(own, None).moment for name, own in moments.items()}
-    for name, places in _origins([member.moment for *_, member in known], wanted).items():
+    stored = {name: _stored_pieces(tensor, target) for name, tensor in wanted.items()}
+    for name, places in _origins([member.moment for *_, member in known], stored).items():
         origins = [known[place] for place in places]
         if not origins and wanted[name].size:
             raise state_would_be_lost(url, f"none of its param_groups lists {name!r}")
@@ -194,8 +208,11 @@ def regrouped(run: Run, moments: Moments, url: str) -> Run:
         members[number][name] = Member(moments[name], usual_step(parts))
         if len({part.step for part in parts}) > 1:
             uneven.append(name)
-        if parts and algorithms[number] == "Muon" and parts[0].moment.size != wanted[name].size:
-            reshaped.append(name)
+        if parts and algorithms[number] == "Muon":
+            # A stack is orthogonalised matrix by matrix, so only the last two axes count.
+            is_other = parts[0].moment.shape[-2:] != wanted[name].shape[-2:]
+            if is_other != (parts[0].is_split != (name in split)):
+                reshaped.append(name)
     numbers = iter(range(len(groups)))
     optimizers = [
         Optimizer(one.key, [ParamGroup(g.settings, members[next(numbers)]) for g in one.groups])
@@ -215,12 +232,21 @@ def regrouped(run: Run, moments: Moments, url: str) -> Run:
     return replace(run, optimizers=optimizers, differences=tuple(differences))
 
 
-def _origins(known: list[Tensor], wanted: Mapping[str, Tensor]) -> dict[str, list[int]]:
+def _stored_pieces(tensor: Tensor, checkpoint: Checkpoint) -> Ints:
+    """Return the source and offset of each piece. Rows that alternate are computed from others."""
+    tables = [tensor.pieces.table[:, :2]]
+    for number in distinct(tensor.pieces.source[is_computed(tensor)]).tolist():
+        if isinstance(source := checkpoint.sources[number], Computation):
+            tables += [_stored_pieces(own, checkpoint) for own, _ in source.inputs]
+    return np.concatenate(tables)
+
+
+def _origins(known: list[Tensor], wanted: Mapping[str, Ints]) -> dict[str, list[int]]:
     """Return for each wanted tensor the places of the known ones whose bytes it is made of.
 
     Names change on the way to a target, but a piece still points into the same bytes.
     """
-    tables = [tensor.pieces.table[:, :2] for tensor in (*known, *wanted.values())]
+    tables = [*(tensor.pieces.table[:, :2] for tensor in known), *wanted.values()]
     owners = np.repeat(np.arange(len(tables)), [len(table) for table in tables])
     sources, offsets = np.concatenate(tables).T
     # In the order of their bytes, each wanted piece comes after the known one that holds it.

@@ -21,7 +21,7 @@ from ray_reshard.core.errors import (
     some_names,
 )
 from ray_reshard.core.tensor import Tensor
-from ray_reshard.core.training import Member, Optimizer, ParamGroup, Run, count_in, usual_step
+from ray_reshard.core.training import Member, ParamGroup, Run, by_algorithm, count_in, usual_step
 from ray_reshard.frameworks.deepspeed import LATEST_UNIVERSAL
 from ray_reshard.frameworks.deepspeed.zero import CheckpointBuilder, shapes_in
 from ray_reshard.ops.resuming import in_target_names, states_by_weight, without_values
@@ -109,10 +109,13 @@ def _add_universal(builder: CheckpointBuilder, folder: Folder) -> None:
     others = [name for name in zero.folders if name not in shapes]
     names = [*shapes, *(n for n in others if not (shapes and n in builder.root["module"]))]
     opened = dict(zip(names, zero.store.map(lambda name: _files(zero, name), names), strict=True))
-    kinds = {kind for name in shapes for kind in opened[name]}
+    # The parameters of one group have the same kinds of state. Muon's differ from Adam's.
+    kinds: dict[str, frozenset[str]] = {}
+    for group in groups:
+        kinds |= dict.fromkeys(group, frozenset(kind for name in group for kind in opened[name]))
     steps = {}
     for name, files in opened.items():
-        if lacking := sorted(({MASTER} | (kinds if name in shapes else set())) - files.keys()):
+        if lacking := sorted({MASTER, *kinds.get(name, ())} - files.keys()):
             raise IncompleteCheckpointError(
                 f"{zero.url}/{name} lacks {lacking[0]}.pt. Copy the checkpoint again."
             )
@@ -189,12 +192,23 @@ def read_run(checkpoint: Checkpoint) -> Run | None:
     prefixes = (GROUPS, "optimizer.parameters.", "optimizer.state.")
     return Run(
         framework="deepspeed",
-        optimizers=[Optimizer("optimizer.", groups)],
+        optimizers=by_algorithm("optimizer.", groups),
         iteration=count_in(values.get("global_steps")),
         samples=count_in(values.get("global_samples")),
         source_names=frozenset(name for name in values if name.startswith(prefixes)),
+        differences=_per_head(values),
         relist=_relisted,
     )
+
+
+def _per_head(values: dict[str, Any]) -> tuple[str, ...]:
+    match values.get("ds_config"):
+        case {"optimizer": {"params": {"per_head_muon": True}}}:
+            return (
+                "The run's Muon orthogonalised attention head by head, which only DeepSpeed does, "
+                "with per_head_muon.",
+            )
+    return ()
 
 
 def _listed_groups(values: dict[str, Any]) -> list[dict[Any, Any]]:

@@ -3,6 +3,7 @@
 `exported` names the tensors and values as the reader does, and `write` puts them into files.
 """
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -18,7 +19,16 @@ from ray_reshard.core.parameter import is_quantised
 from ray_reshard.core.shard import FileImage, Shard
 from ray_reshard.core.sources import ZEROS
 from ray_reshard.core.tensor import Tensor
-from ray_reshard.core.training import ADAM, Member, ParamGroup, Run, usual_step
+from ray_reshard.core.training import (
+    ADAM,
+    MUON,
+    USUAL_MUON,
+    Member,
+    ParamGroup,
+    Run,
+    state_would_be_lost,
+    usual_step,
+)
 from ray_reshard.frameworks.deepspeed import LATEST_UNIVERSAL
 from ray_reshard.frameworks.deepspeed.reader import (
     FOLDER,
@@ -43,6 +53,16 @@ _SCALER = "optimizer.loss_scaler"
 _FLOAT32 = BY_NAME["float32"]
 # These say what the optimizer computes. The others choose a kernel, which is the trainer's affair.
 _SETTINGS = ("lr", "initial_lr", "betas", "eps", "weight_decay", "decoupled_weight_decay")
+_MUON_SETTINGS = ("lr", "initial_lr", "momentum", "weight_decay", "ns_method")
+# Stages 1 and 2 load every moment in the form of a rank's partition. Muon needs whole matrices.
+_LOADING_MUON = (
+    "Muon loads at stage 1 or 2. Unless the optimizer is offloaded, run this after "
+    "load_checkpoint, since DeepSpeed cuts the momentum otherwise than it needs it: "
+    "`z = engine.optimizer; [z.optimizer.state[g['params'][0]].update(momentum_buffer=torch.cat("
+    "[torch.load(f'{{folder}}/{tag}/zero/{{z.param_names[p]}}/momentum_buffer.pt')['param']"
+    ".flatten().to(p.device) for p in own])) for g, own in zip(z.optimizer.param_groups, "
+    "z.params_in_partition) if g['use_muon'] and own]`"
+)
 _VERSION = "0.20.3"
 _MODEL_FILES = ("mp_rank_00_model_states.pt", "zero_pp_rank_0_mp_rank_00_model_states.pt")
 _MAX_NAME_BYTES = 255
@@ -57,7 +77,7 @@ def exported(weights: Weights, request: Request) -> Weights:
             "--to deepspeed writes whole tensors in float32, which any number of ranks loads in "
             "any precision. Drop --dtype, the layout and the degrees."
         )
-    state = TrainingState.of(weights.checkpoint, "deepspeed", ADAM)
+    state = TrainingState.of(weights.checkpoint, "deepspeed", ("Adam", "Muon"))
     checkpoint, run, client = state.checkpoint, state.run, _client_state(state.checkpoint)
     tensors = {name: tensor for name, tensor in state.masters.items() if name not in client}
     tied = _tied(tensors)
@@ -75,7 +95,7 @@ def exported(weights: Weights, request: Request) -> Weights:
     for name in [name for name in state.moments or tensors if name in members]:
         tensors[name] = replace(tensors[name], dtype=_FLOAT32)
         moments = members[name].moments
-        tensors |= {f"{name}.{kind}": replace(moments[kind], dtype=_FLOAT32) for kind in ADAM}
+        tensors |= {f"{name}.{kind}": replace(t, dtype=_FLOAT32) for kind, t in moments.items()}
     values: dict[str, Any] = {
         "global_steps": run.iteration or 0,
         "buffer_names": buffers,
@@ -96,6 +116,10 @@ def exported(weights: Weights, request: Request) -> Weights:
     values = checkpoint.values | values
     checkpoint = replace(checkpoint, tensors=tensors, values=values, paths=client)
     differences = _differences(groups, frozen, values["global_steps"])
+    if any(group.algorithm == "Muon" for group in groups):
+        _require_own_choice_of_muon(groups, checkpoint.url)
+        differences += _unlike_its_muon(run)
+        advice += " " + _LOADING_MUON.format(tag=f"global_step{values['global_steps']}")
     return Weights(checkpoint.advising(advice).differing(*differences))
 
 
@@ -115,7 +139,7 @@ def _groups(run: Run, tensors: dict[str, Tensor]) -> list[ParamGroup]:
     """DeepSpeed removes the trainer's empty groups before it pairs the rest with the saved ones."""
     groups = [
         ParamGroup(
-            {key: group.settings[key] for key in _SETTINGS if key in group.settings},
+            _settings(group, run),
             {
                 name: Member(member.moments, run.step if member.step is None else member.step)
                 for name, member in group.members.items()
@@ -132,6 +156,43 @@ def _groups(run: Run, tensors: dict[str, Tensor]) -> list[ParamGroup]:
     return [group for group in groups if group.members] or [ParamGroup({}, zeros)]
 
 
+def _settings(group: ParamGroup, run: Run) -> dict[str, Any]:
+    """DeepSpeed has one optimizer for Muon and Adam, and each group says which it is."""
+    is_muon = group.algorithm == "Muon"
+    keys = _MUON_SETTINGS if is_muon else _SETTINGS
+    settings = {key: group.settings[key] for key in keys if key in group.settings}
+    if not any(other.algorithm == "Muon" for other in run.groups):
+        return settings
+    return ({"ns_method": "standard"} if is_muon else {}) | settings | {"use_muon": is_muon}
+
+
+def _require_own_choice_of_muon(groups: list[ParamGroup], url: str) -> None:
+    for group in groups:
+        for name, member in group.members.items():
+            is_matrix = member.moment.ndim > 1 and not re.search("embed|lm_head", name.lower())
+            if is_matrix != (group.algorithm == "Muon"):
+                raise state_would_be_lost(
+                    url,
+                    "DeepSpeed gives Muon all matrices but the embeddings and the head, and the "
+                    f"run has trained {name!r} with {group.algorithm}. --to dcp and --to "
+                    "torchtitan keep any choice",
+                )
+
+
+def _unlike_its_muon(run: Run) -> list[str]:
+    stated = [group.completed.settings for group in run.groups if group.algorithm == "Muon"]
+    own = {
+        key: [usual, list(usual) if type(usual) is tuple else usual]
+        for key, usual in USUAL_MUON.items()
+    }
+    own["adjust_lr_fn"].append("original")
+    odd = {f"{key}={each[key]}" for each in stated for key in own if each[key] not in own[key]}
+    return [
+        f"DeepSpeed's Muon has no setting for {' and '.join(sorted(odd))}, so its updates will "
+        "differ."
+    ] * bool(odd)
+
+
 def _shared_settings(settings: list[dict[str, Any]]) -> dict[str, Any]:
     """Return those that all groups have alike."""
     first, *others = settings
@@ -144,15 +205,18 @@ def _shared_settings(settings: list[dict[str, Any]]) -> dict[str, Any]:
 
 def _differences(groups: list[ParamGroup], frozen: list[str], iteration: int) -> list[str]:
     found = [sentence for group in groups for sentence in uneven_steps(group.members, "DeepSpeed")]
+    in_stage_3 = [] if any(group.algorithm == "Muon" for group in groups) else groups
     shared = _shared_settings([group.settings for group in groups])
-    if keys := [k for k in _SETTINGS if k not in shared and any(k in g.settings for g in groups)]:
+    if in_stage_3 and (
+        keys := [k for k in _SETTINGS if k not in shared and any(k in g.settings for g in groups)]
+    ):
         keys = [key for key in keys if key != "initial_lr" or "lr" not in keys]
         own = "; ".join(f"{key} {[group.settings.get(key) for group in groups]}" for key in keys)
         found.append(
             "ZeRO stage 3 cannot load settings that differ from group to group, so there the "
             f"trainer must build its groups with these: {own}."
         )
-    if len(steps := dict.fromkeys(usual_step(g.members.values()) for g in groups)) > 1:
+    if len(steps := dict.fromkeys(usual_step(g.members.values()) for g in in_stage_3)) > 1:
         found.append(f"The groups have taken {list(steps)} steps, and stage 3 gives all the first.")
     if frozen:
         found.append(
@@ -180,11 +244,11 @@ def write(arrangement: Arrangement, options: WriteOptions) -> list[FileImage]:
     groups = [values[f"optimizer.parameters.{n}"] for n in range(len(settings))]
     counts = [values[f"optimizer.state.{n}.step"] or 0 for n in range(len(groups))]
     tag, images, trained = f"global_step{values['global_steps']}", [], set()
-    for members, steps in zip(groups, counts, strict=True):
-        step = resaved(scalar(steps, "float32"))
+    for members, steps, own in zip(groups, counts, settings, strict=True):
+        step, kinds = resaved(scalar(steps, "float32")), MUON if own.get("use_muon") else ADAM
         for name in members:
             folder = f"{tag}/{FOLDER}/{_as_folder(name)}"
-            for kind, stored in {MASTER: name, **{m: f"{name}.{m}" for m in ADAM}}.items():
+            for kind, stored in {MASTER: name, **{m: f"{name}.{m}" for m in kinds}}.items():
                 trained.add(stored)
                 content = _saved({}, {}, {"param": Shard.whole(stored, tensors[stored])})
                 images.append(FileImage(f"{folder}/{kind}.pt", content))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.errors import DamagedCheckpointError, UnsupportedError
 from ray_reshard.core.optimizer import average_prefix
 from ray_reshard.core.tensor import Pieces, Tensor
+from ray_reshard.core.training import MUON
 from ray_reshard.ops.moving_average import tensors_of
 
 _Unflatten = Callable[[Sequence[Tensor]], dict[str, Tensor]]
@@ -87,6 +89,13 @@ class CheckpointBuilder:
             by_rank = [_group_state(optimizer, group) for optimizer in inner]
             for key, value in by_rank[0].items():
                 label = f"optimizer.state.{group}.{text(key)}"
+                if key in MUON and not stage_3 and _is_muon(inner[0], group):
+                    own = {rank: state[key] for rank, state in enumerate(by_rank) if key in state}
+                    stored = {r: ranks[r].tensor(own[r], label, sources[r]) for r in own}
+                    paddings = _paddings(states[0], group, shapes)
+                    if whole := _unflatten_whole(stored, flat, shapes, paddings):
+                        self._add(self._moments, {f"{n}.{key}": t for n, t in whole.items()})
+                        continue
                 if not is_tensor(value):
                     self.add_value(label, value)
                 elif (first := ranks[0].tensor(value, label)).ndim == 0:
@@ -212,9 +221,17 @@ def _unflattener(
 ) -> _Unflatten:
     if stage_3:
         return partial(_unflatten_stage_3, shapes=shapes)
-    listed = state.get("param_alignment_paddings")
-    paddings = list(map(count, listed[group])) if listed else [0] * len(shapes)
+    paddings = _paddings(state, group, shapes)
     return partial(_unflatten_stages_1_and_2, shapes=shapes, paddings=paddings)
+
+
+def _paddings(state: dict[str, Any], group: int, shapes: dict[str, Shape]) -> list[int]:
+    listed = state.get("param_alignment_paddings")
+    return list(map(count, listed[group])) if listed else [0] * len(shapes)
+
+
+def _is_muon(optimizer: Any, group: int) -> bool:
+    return type(optimizer) is dict and optimizer["param_groups"][group].get("use_muon") is True
 
 
 def _group_state(optimizer: Any, group: int) -> Any:
@@ -242,6 +259,33 @@ def _unflatten_stages_1_and_2(
     for (name, shape), size, padding in zip(shapes.items(), sizes, paddings, strict=True):
         tensors[name] = remap.reshape(remap.narrow(buffer, 0, start, start + size), shape)
         start += size + padding
+    return tensors
+
+
+def _unflatten_whole(
+    buffers: Mapping[int, Tensor],
+    partitions: Sequence[Tensor],
+    shapes: Mapping[str, Shape],
+    paddings: Sequence[int],
+) -> dict[str, Tensor] | None:
+    """Muon at stages 1 and 2: a rank keeps the whole of each matrix that it has any part of.
+
+    Return None if the buffers are of other lengths. With offloading they are like the partitions.
+    """
+    sizes = {name: math.prod(shape) for name, shape in shapes.items()}
+    lengths = map(sum, zip(sizes.values(), paddings, strict=True))
+    starts = dict(zip(shapes, accumulate(lengths, initial=0), strict=False))
+    tensors: dict[str, Tensor] = {}
+    borders = pairwise(accumulate((partition.size for partition in partitions), initial=0))
+    for rank, (first, stop) in enumerate(borders):
+        own = [n for n, at in starts.items() if max(at, first) < min(at + sizes[n], stop)]
+        buffer = buffers.get(rank)
+        if own and (buffer is None or buffer.shape != (sum(sizes[name] for name in own),)):
+            return None
+        if own and buffer:
+            parts = remap.split(buffer, 0, [sizes[name] for name in own])
+            for name, part in zip(own, parts, strict=True):
+                tensors.setdefault(name, remap.reshape(part, shapes[name]))
     return tensors
 
 

@@ -43,10 +43,8 @@ _SAMPLE = 8192
 """Elements of each rank's part that are held against the weight."""
 # Under each of these, the buffers hold other parameters, numbers or rows than the weights do.
 _UNREADABLE = (
-    "use_precision_aware_optimizer",
     "fp8_param_gather",
     "fp4_param_gather",
-    "use_layer_wise_distributed_optimizer",
     "use_megatron_fsdp",
     "moe_mlp_glu_interleave_size",
     "moe_shared_expert_glu_interleave_size",
@@ -56,7 +54,7 @@ _UNREADABLE = (
     "freeze_base_model_for_mtp",
 )
 _ONLY = {
-    "optimizer": ("adam", "lion", "sgd"),
+    "optimizer": ("adam", "lion", "sgd", "muon", "dist_muon"),
     "gtp_weight_remat_size": (1,),
     "expert_gtp_weight_remat_size": (1,),
 }
@@ -109,8 +107,12 @@ def unflattened(
         if (value := arguments.get(name)) and value not in _ONLY.get(name, ()):
             raise UnprovenError(f"it was trained with {name}={str(value)[:40]}")
     listed = _listed(checkpoint)
-    tensors = {name: t for name, t in checkpoint.tensors.items() if not _OWNER.match(name)}
-    weights = StoredWeights(tensors)
+    keys = {name: Key.of(name) for name in checkpoint.tensors if not _OWNER.match(name)}
+    tensors = {name: checkpoint.tensors[name] for name, key in keys.items() if not key.state}
+    # A weight whose state is stored by name is Muon's, and is in no bucket.
+    weights = StoredWeights(
+        tensors, {n.partition(key.state)[2] for n, key in keys.items() if key.state}
+    )
     try:
         placed = _place(_chains(listed, for_experts), weights, arguments)
     except UnprovenError as problem:
@@ -123,7 +125,11 @@ def unflattened(
         for name, master, weight in _samples(placed, weights, states[_MASTER])
     ]
     named = {
-        f"optimizer.state.{kind}.{name}": tensor
+        f"optimizer.state.{kind}.{name}": (
+            tensor
+            if tensor.ndim == tensors[name].ndim
+            else remap.reshape(tensor, tensors[name].shape)
+        )
         for kind, by_name in states.items()
         for name, tensor in by_name.items()
     }
@@ -146,6 +152,11 @@ def _listed(checkpoint: Checkpoint) -> dict[int, dict[int, Buffers]]:
             buffers.append([])
         if not buffers or (buffer, number) != (len(buffers) - 1, len(buffers[-1])):
             raise UnprovenError(f"a bucket before {name!r} is missing")
+        if _MASTER in kinds and kinds[_MASTER].dtype.name == "int16":
+            raise UnprovenError(
+                "its precision-aware optimizer keeps only the last bits of each master weight, "
+                "which cannot be held against the weight"
+            )
         if kinds.keys() != all_kinds or any(
             (tensor.shape, tensor.dtype.name) != ((kinds[_MASTER].size,), "float32")
             for tensor in kinds.values()
@@ -168,7 +179,7 @@ def _padded_length(item: Any, buffer: int, number: int) -> int:
 def _place(chains: list[Chain], weights: StoredWeights, arguments: dict[str, Any]) -> list[Placed]:
     """Lay the shards into the buckets, in the first order that the chunks' edges confirm."""
     problems = []
-    for kind in likely_layer_specs(arguments):
+    for kind in likely_layer_specs(arguments, weights):
         try:
             return [one for chain in chains for one in _chain(chain, weights, arguments, kind)]
         except UnprovenError as problem:

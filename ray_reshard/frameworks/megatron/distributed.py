@@ -54,7 +54,7 @@ def _read_torch_dist(folder: Folder, options: ReadOptions) -> Checkpoint:
     checkpoint = optimizer.in_model_shape(checkpoint, arguments, partial(_object, checkpoint))
     common.add_values(checkpoint, checkpoint.training.common, url)
     checkpoint.values[ARGUMENTS] = arguments | {"ckpt_format": BACKEND}
-    return _with_trainer_files(checkpoint, folder)
+    return with_trainer_files(checkpoint, folder)
 
 
 def _conventions_beside(folder: Folder) -> dict[str, Any]:
@@ -66,7 +66,7 @@ def _conventions_beside(folder: Folder) -> dict[str, Any]:
     return {name: fields[name] for name in _CONVENTIONS if type(fields.get(name)) is bool}
 
 
-def _with_trainer_files(checkpoint: Checkpoint, folder: Folder) -> Checkpoint:
+def with_trainer_files(checkpoint: Checkpoint, folder: Folder) -> Checkpoint:
     """Add what the trainer saves beside the tensors, in a step's folder."""
     files = dict(folder.files)
     checkpoint = with_side_files(checkpoint, folder, ReadOptions())
@@ -96,7 +96,8 @@ def _common_state(checkpoint: Checkpoint, folder: Folder) -> tuple[dict[Any, Any
     return state, url
 
 
-def _saved_item(checkpoint: Checkpoint, name: str) -> Saved:
+def saved_item(checkpoint: Checkpoint, name: str) -> Saved:
+    """Open an item that is no tensor."""
     item = checkpoint.opaque[name]
     if not item.size:
         raise DamagedCheckpointError(
@@ -110,5 +111,5 @@ def _saved_item(checkpoint: Checkpoint, name: str) -> Saved:
 
 def _object(checkpoint: Checkpoint, name: str) -> Any:
     """Megatron keeps each of its objects in a list of one."""
-    root = detached(_saved_item(checkpoint, name))
+    root = detached(saved_item(checkpoint, name))
     return root[0] if type(root) is list and root else None

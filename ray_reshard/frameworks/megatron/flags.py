@@ -35,6 +35,7 @@ _UNSAID = {
 }
 _NEGATIONS = {
     "add_bias_linear": "--disable-bias-linear",
+    "muon_split_qkv": "--muon-no-split-qkv",
     **{
         name: f"--no-{name.replace('_', '-')}"
         for name in ("yarn_correction_range_round_to_int", "dsa_indexer_rotate_activation")

@@ -70,6 +70,7 @@ always:
     step_lr_* decoupled_* warmup *weight_decay* apply_wd_to_qk_layernorm embedding_min_norm
     clip_grad *loss_scale* hysteresis *grad_scale_func *_grads* grad_reduce_* *_grad skip_sync_*
     main_params_dtype exp_avg_* layer_wise_param_layout dump_param_to_param_group_map
+    store_param_remainders
   the run and its data: >-
     *batch_size* train_* *_train_samples *_valid_samples max_steps iteration curr_iteration
     iterations_to_skip phase_transition_iterations do_train do_valid do_test skip_train test_*

@@ -1,10 +1,11 @@
 """The optimizers of a `torch_dist` checkpoint: reading their state, and regrouping them for an EP.
 
-The trainer has one optimizer at EP 1, and chains one more for the experts above that.
+The trainer has one optimizer at EP 1, and chains one more for the experts above that. With Muon,
+the chain begins with that, and goes on with an Adam for the other parameters.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -59,6 +60,7 @@ def in_model_shape(
 ) -> Checkpoint:
     """Leave only state that has its weight's name and shape, and a common state that says so."""
     state = checkpoint.training.common
+    _drop_classes(chain_of(state))
     places = (*chain_of(state), state.get("content_metadata"))
     keys = (SHARDING, "distrib_optim_sharding_type")
     stated = [str(at[key])[:40] for at in places if type(at) is dict for key in keys if key in at]
@@ -79,8 +81,11 @@ def in_model_shape(
     except UnprovenError as problem:
         reason = f"{saved_as}, and its buckets cannot be told apart because {problem}"
         return _left_out(checkpoint, reason)
+    # Muon's state lies beside Adam's buckets, in the shapes of its weights.
+    named = {n[n.find("optimizer.") :]: t for n, t in checkpoint.tensors.items() if Key.of(n).state}
     _remove(checkpoint)
-    checkpoint.tensors.update(tensors)
+    checkpoint.tensors.update(named | tensors)
+    chain = {n: one for n, one in enumerate(chain_of(state)) if groups_of(one)} | chain
     content = state.get("content_metadata")
     content = (content if type(content) is dict else {}) | RESHARDABLE_CONTENT
     state = _with_chain(state, [chain[n] for n in sorted(chain)]) | {"content_metadata": content}
@@ -104,7 +109,15 @@ def _flat_chain(checkpoint: Checkpoint, item: Callable[[str], Any]) -> dict[int,
             names = {key: f"{match[1]}{key}/shard_0_1" for key in ("optimizer", "grad_scaler")}
             saved = {key: item(name) for key, name in names.items() if name in checkpoint.opaque}
             chain[number] = saved | {SHARDING: IN_MODEL_SHAPE}
+    _drop_classes(chain.values())
     return chain
+
+
+def _drop_classes(chain: Iterable[dict[Any, Any]]) -> None:
+    """Offloaded groups name their optimizers' classes, which no loader takes from a common.pt."""
+    for group in (group for one in chain for group in groups_of(one)):
+        for key in ("cpu_optimizer_cls", "gpu_optimizer_cls"):
+            group.pop(key, None)
 
 
 def _remove(checkpoint: Checkpoint) -> set[str]:
@@ -132,24 +145,48 @@ def can_regroup(state: dict[Any, Any]) -> bool:
 
 def regrouped(state: dict[Any, Any], *, apart: bool, biases: bool) -> dict[Any, Any]:
     """Return the common state with the experts' optimizer added, or merged into the last other."""
-    chain = chain_of(state)
-    dense = [one for one in chain if groups_of(one) and not _is_for_experts(one)]
-    groups = groups_of(dense[-1])
-    if apart:
-        own = [group for group in groups if _may_hold_experts(group, biases)]
-        chain = [*dense, _with_groups(dense[-1], own, is_expert_parallel=True)]
+    chain = [one for one in chain_of(state) if groups_of(one)]
+    others = [one for one in chain if any("optimizer" in group for group in groups_of(one))]
+    if not others or len(others) == len(chain):
+        chain = _regrouped(chain, apart=apart, matrices=True, biases=biases)
     else:
-        theirs = [group for one in filter(_is_for_experts, chain) for group in groups_of(one)]
-        new = [group for group in theirs if _identity(group) not in map(_identity, groups)]
-        chain = [*dense[:-1], _with_groups(dense[-1], groups + new, is_expert_parallel=False)]
+        muon = [one for one in chain if all(one is not other for other in others)]
+        # The layer-wise Muon, beside a distributed Adam, has the experts' groups among its own.
+        is_layer_wise = any(SHARDING in one for one in others)
+        muon = _regrouped(_by_kind(muon), apart=apart, matrices=True, biases=False)
+        if is_layer_wise:
+            muon = [_with_groups(muon[0], [group for one in muon for group in groups_of(one)])]
+        chain = [*muon, *_regrouped(others, apart=apart, matrices=False, biases=biases)]
     content = state.get("content_metadata")
     content = (content if type(content) is dict else {}) | {"chained_optim_avoid_prefix": True}
     return _with_chain(state, chain) | {"content_metadata": content}
 
 
-def _may_hold_experts(group: dict[Any, Any], biases: bool) -> bool:
-    """Vectors have a group without decay, and embeddings may have one with their own rate."""
-    return (biases or group.get("wd_mult") != 0) and not group.get("is_decoupled_lr")
+def _by_kind(chain: list[dict[Any, Any]]) -> list[dict[Any, Any]]:
+    """Return optimizers that each have only dense groups, or only the experts'."""
+    return [
+        _with_groups(one, own)
+        for experts in (False, True)
+        for one in chain
+        if (own := [g for g in groups_of(one) if bool(g.get("is_expert_parallel")) is experts])
+    ]
+
+
+def _regrouped(
+    chain: list[dict[Any, Any]], *, apart: bool, matrices: bool, biases: bool
+) -> list[dict[Any, Any]]:
+    """`matrices` and `biases` say which parameters of the experts these optimizers train."""
+    if not (dense := [one for one in chain if not _is_for_experts(one)]):
+        return chain
+    groups = groups_of(dense[-1])
+    if apart:
+        # Vectors have a group without decay, and embeddings may have one with their own rate.
+        own = [g for g in groups if (biases if g.get("wd_mult") == 0 else matrices)]
+        own = [group for group in own if not group.get("is_decoupled_lr")]
+        return [*dense, _with_groups(dense[-1], own, is_expert_parallel=True)] if own else dense
+    theirs = [group for one in filter(_is_for_experts, chain) for group in groups_of(one)]
+    new = [group for group in theirs if _identity(group) not in map(_identity, groups)]
+    return [*dense[:-1], _with_groups(dense[-1], groups + new, is_expert_parallel=False)]
 
 
 def _identity(group: dict[Any, Any]) -> list[Any]:

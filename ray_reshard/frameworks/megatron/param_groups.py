@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ray_reshard.containers.torch.saving import float_of
+from ray_reshard.containers.torch.saving import float_of, scalar
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.dtypes import BY_NAME
 from ray_reshard.core.errors import some_names
@@ -18,15 +18,16 @@ from ray_reshard.core.optimizer import MASTER
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.core.training import (
     ADAM,
+    MUON,
     Member,
-    Optimizer,
     ParamGroup,
     Run,
+    by_algorithm,
     count_in,
     role_of,
     state_would_be_lost,
 )
-from ray_reshard.frameworks.megatron import optimizer
+from ray_reshard.frameworks.megatron import muon, optimizer
 from ray_reshard.frameworks.megatron.arguments import saved_in
 from ray_reshard.frameworks.megatron.flags import command_line
 from ray_reshard.frameworks.megatron.keys import EMBEDDING, Key
@@ -54,6 +55,9 @@ def read_run(checkpoint: Checkpoint) -> Run | None:
     if not (saved := _saved_groups(values)):
         return None
     arguments = saved_in(checkpoint)
+    _require_whole_masters(arguments, checkpoint)
+    of_muon = [group for group in saved if muon.is_muon(group, arguments)]
+    saved = [group for group in saved if not muon.is_muon(group, arguments)] or saved
     dense = [group for group in saved if not group.get("is_expert_parallel")] or saved
     of_embeddings = next((group for group in dense if _is_decoupled(group, arguments)), None)
     usual = [g for g in dense if g.get("default_config", True) and g is not of_embeddings] or dense
@@ -63,8 +67,16 @@ def read_run(checkpoint: Checkpoint) -> Run | None:
     order = [matrices, *(group for group in dense if group is not matrices)]
     order.sort(key=lambda group: group is of_embeddings)
     groups = {id(group): ParamGroup(_torch_settings(group)) for group in order}
+    settings = [
+        muon.in_torch_terms(_torch_settings(g), g.get("momentum"), arguments) for g in of_muon
+    ]
+    muons = list(map(ParamGroup, settings[:1]))
     for name, states in states_by_weight(checkpoint).items():
-        if moments := {kind: tensor for kind, tensor in states.items() if kind != MASTER}:
+        moments = {kind: tensor for kind, tensor in states.items() if kind != MASTER}
+        if muons and moments.keys() == {*MUON}:
+            is_split = name.endswith(muon.QKV) and muon.splits_qkv(arguments)
+            muons[0].members[name] = Member(moments, None, is_split)
+        elif moments:
             member, key = Member(moments, step), Key.of(name)
             ndim = member.moment.ndim - key.stacks_layers - key.stacks_experts
             share = _wd_mult(name, ndim, arguments)
@@ -84,13 +96,24 @@ def read_run(checkpoint: Checkpoint) -> Run | None:
     )
     return Run(
         framework="megatron",
-        optimizers=[Optimizer("optimizer.", [group for group in groups.values() if group.members])],
+        optimizers=by_algorithm("optimizer.", (g for g in (*muons, *groups.values()) if g.members)),
         iteration=count_in(values.get("iteration")),
         samples=count_in(values.get("opt_param_scheduler.num_steps")),
         source_names=frozenset(name for name in values if name.partition(".")[0] == "optimizer"),
         vocabulary=vocabulary_of(checkpoint),
-        differences=(custom,) * is_custom,
+        differences=(*[custom] * is_custom, *(muon.unlike_other_muons(arguments) if muons else ())),
     )
+
+
+def _require_whole_masters(arguments: Mapping[str, Any], checkpoint: Checkpoint) -> None:
+    """Transformer Engine's precision-aware Adam may keep only the bits that bf16 lacks."""
+    is_engines = arguments.get("use_precision_aware_optimizer") and arguments.get("bf16")
+    is_engines = is_engines and not arguments.get("optimizer_cpu_offload")
+    is_float32 = "16" not in str(arguments.get("main_params_dtype"))
+    is_fsdp = arguments.get("ckpt_format") == "fsdp_dtensor"
+    if is_engines and is_float32 and arguments.get("store_param_remainders", True) and not is_fsdp:
+        reason = "its precision-aware optimizer keeps only the last bits of each master weight"
+        raise state_would_be_lost(checkpoint.url, reason)
 
 
 def vocabulary_of(checkpoint: Checkpoint) -> int | None:
@@ -145,12 +168,31 @@ def with_states(state: TrainingState) -> Checkpoint:
             f"{some_names(frozen, 2)} has no optimizer state, as if it was frozen. Megatron will "
             "train it, from moments of zero."
         )
-    tensors = dict(weights)
+    tensors, has_muon = dict(weights), bool(_muon_groups(state.run))
+    has_masters = _is_distributed(state)
     for name in trained:
-        zeros = dict.fromkeys(ADAM, Tensor.zeros(weights[name].shape, _FLOAT32))
-        for kind, tensor in ({"param": state.masters[name]} | moments.get(name, zeros)).items():
+        is_matrix = has_muon and role_of(name, weights[name].ndim) == "matrix"
+        zeros = Tensor.zeros(weights[name].shape, _FLOAT32)
+        own = moments.get(name, dict.fromkeys(MUON if is_matrix else ADAM, zeros))
+        if has_masters:
+            own = {"fp32_param" if own.keys() == {*MUON} else "param": state.masters[name]} | own
+        for kind, tensor in own.items():
             tensors[f"optimizer.state.{kind}.{name}"] = replace(tensor, dtype=_FLOAT32)
     return replace(checkpoint, tensors=tensors)
+
+
+def _muon_groups(run: Run) -> list[ParamGroup]:
+    return [group for group in run.groups if group.members and group.algorithm == "Muon"]
+
+
+def _is_distributed(state: TrainingState) -> bool:
+    """Whether the trainer gets --use-distributed-optimizer, which its Muon takes only in bf16."""
+    tensors = state.checkpoint.tensors.items()
+    dtypes = {t.dtype.name for name, t in tensors if role_of(name, t.ndim) == "embedding"}
+    if _muon_groups(state.run) and "float16" in dtypes:
+        reason = "Megatron's Muon does not train in float16. Add --dtype bf16"
+        raise state_would_be_lost(state.checkpoint.url, reason)
+    return not _muon_groups(state.run) or "bfloat16" in dtypes
 
 
 @dataclass(frozen=True, slots=True)
@@ -159,7 +201,7 @@ class Resumption:
 
     common_state: dict[str, Any]
     grouping: dict[str, Any]
-    """The arguments that change which group a parameter is in."""
+    """The arguments that change which group a parameter is in, and Muon's."""
     flags: dict[str, Any]
     differences: list[str]
 
@@ -170,9 +212,17 @@ def resumption(state: TrainingState) -> Resumption:
     run = state.run
     members = {name: member for group in run.groups for name, member in group.members.items()}
     had: dict[str, dict[str, Any]] = {}
-    for group in run.groups:
-        had |= dict.fromkeys(group.members, _checked(group, state.checkpoint.url))
+    url, muons, folded = state.checkpoint.url, _muon_groups(run), None
+    for group in (group for group in run.groups if group.algorithm != "Muon"):
+        had |= dict.fromkeys(group.members, _checked(group, url))
     roles = {name: role_of(name, member.moment.ndim) for name, member in members.items()}
+    if muons:
+        if not had:
+            raise state_would_be_lost(url, "Megatron needs Adam beside Muon, for the vectors")
+        adam = _commonest([had[name] for name in had if roles[name] == "vector"] or had.values())
+        folded = muon.folded(muons, adam, url)
+        for group in muons:
+            had |= dict.fromkeys(group.members, _checked(folded.like_adams(group, adam), url))
     usual = _commonest([had[name] for name in had if roles[name] == "matrix"] or had.values())
     embeddings = _commonest([had[name] for name in had if roles[name] == "embedding"] or [usual])
     grouping = _decay_of_norms({n: had[n] for n in had if roles[n] == "vector"}, usual)
@@ -188,12 +238,29 @@ def resumption(state: TrainingState) -> Resumption:
         gets[name] = own | {"weight_decay": usual["weight_decay"] * share}
     schedule, unfollowed = _schedule(usual, is_decoupled="decoupled_lr" in grouping)
     differences = [*_changed_settings(had, gets), *uneven_steps(members, "Megatron")]
-    return Resumption(
-        _common_state(run, usual, decoupled, grouping),
-        grouping,
-        _flags(run, usual) | grouping | schedule,
-        differences + _other_differences(run) + unfollowed,
-    )
+    common, flags = _common_state(run, usual, decoupled, grouping), _flags(run, usual)
+    if folded:
+        grouping, differences = grouping | folded.arguments, differences + folded.differences
+        flags["use_distributed_optimizer"] = _is_distributed(state)
+        common = _with_muon(common, grouping, is_distributed=_is_distributed(state))
+    differences += _other_differences(run) + unfollowed
+    return Resumption(common, grouping, flags | grouping | schedule, differences)
+
+
+def _with_muon(
+    common: dict[str, Any], arguments: dict[str, Any], *, is_distributed: bool
+) -> dict[str, Any]:
+    """Put Muon first in the chain, with the settings of the matrices."""
+    groups = optimizer.groups_of(common["optimizer"])
+    own = {key: value for key, value in groups[0].items() if key not in ("betas", "eps", "step")}
+    first = {"param_groups": [own | {"momentum": arguments["muon_momentum"]}]}
+    second: dict[str, Any] = {"param_groups": [group | {"optimizer": "adam"} for group in groups]}
+    if is_distributed:
+        chain = [{"optimizer": first}, common["optimizer"] | {"optimizer": second}]
+        return common | {"optimizer": dict(enumerate(chain))}
+    second["state"] = {"common_step": scalar(groups[0]["step"], "float32")}
+    content = {"chained_optim_avoid_prefix": True}
+    return common | {"optimizer": {0: first, 1: second}, "content_metadata": content}
 
 
 def _checked(group: ParamGroup, url: str) -> dict[str, Any]:
@@ -241,7 +308,7 @@ def _rounded(value: Any) -> Any:
 
 
 def _other_differences(run: Run) -> list[str]:
-    found, settings = [], [group.settings for group in run.groups if group.members]
+    found, settings = [], [g.settings for g in run.groups if g.members and g.algorithm != "Muon"]
     if any(s.get("weight_decay") and s.get("decoupled_weight_decay") is False for s in settings):
         found.append(
             "The run added its weight decay to the gradient, as Adam does. Megatron will decouple "

@@ -3,18 +3,21 @@
 The optimizer's flat buckets store no names, so this order is all that tells their parameters apart.
 """
 
+import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import accumulate, product
 from typing import Any, NamedTuple
 
-from ray_reshard.core import limits
+from ray_reshard.core import limits, remap
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.frameworks.megatron.keys import (
     EMBEDDING,
     EXPERTS,
     HEAD,
+    INDEXER,
+    TOWER,
     Key,
     is_first_linear,
     tensor_parallel_axis,
@@ -53,6 +56,9 @@ def stages_by_rank(arguments: dict[str, Any], layers: int, *, predicts: bool) ->
         letters = _stages_of_layout(layout)
         counts = [stage.count("t") for stage in letters]
         predicting = next((n for n, stage in enumerate(letters) if "m" in stage), None)
+    elif "|" in (pattern := str(arguments.get("hybrid_layer_pattern")).partition("/")[0]):
+        counts = [len(stage) for stage in pattern.split("|")]
+        predicting = len(counts) - 1
     else:
         counts = _counts(arguments, layers, ranks)
         predicting = len(counts) - 1
@@ -107,13 +113,18 @@ class LayerSpec(NamedTuple):
     """Transformer Engine's layers, not Megatron's own."""
     grouped: bool
     whole_latents: bool
+    trains_tower: bool
+    trains_indexers: bool
+    """Each is often frozen, and is then in no bucket."""
 
 
-def likely_layer_specs(arguments: dict[str, Any]) -> list[LayerSpec]:
+def likely_layer_specs(arguments: dict[str, Any], weights: "StoredWeights") -> list[LayerSpec]:
     """A custom spec overrules the arguments, so the checks have the last word."""
     engine = arguments.get("transformer_impl") != "local"
-    stated = LayerSpec(engine, engine and bool(arguments.get("moe_grouped_gemm")), engine)
-    return [LayerSpec(*choice) for choice in product(*((one, not one) for one in stated))]
+    stated = (engine, engine and bool(arguments.get("moe_grouped_gemm")), engine)
+    choices: list[tuple[bool, ...]] = [(one, not one) for one in stated]
+    choices += [(True, False)[: 1 + has] for has in (weights.has_tower, weights.has_indexers)]
+    return [LayerSpec(*choice) for choice in product(*choices)]
 
 
 def _module(name: str, mark: str = ".") -> list[str]:
@@ -127,19 +138,54 @@ def _linear(name: str) -> list[str]:
 
 def _attention(engine: bool) -> list[str]:
     linears = ("proj", "qkv", "q_proj", "q_down_proj", "q_up_proj", "kv_down_proj", "kv_up_proj")
-    leaves = [leaf for name in linears for leaf in _linear(f"self_attention.linear_{name}")]
+    core = "self_attention.core_attention."
+    indexer = ("linear_wq_b", "linear_wk", "k_norm", "linear_weights_proj")
+    leaves = [f"{core}softmax_offset", *(n for m in indexer for n in _module(f"{core}indexer.{m}"))]
+    leaves += [leaf for name in linears for leaf in _linear(f"self_attention.linear_{name}")]
     leaves += [leaf for n in ("q", "k", "kv") for leaf in _module(f"self_attention.{n}_layernorm")]
     # Megatron's own layers have the first norm apart, though they store it under QKV's name.
     moved = [] if engine else _module("self_attention.linear_qkv", ".layer_norm_")
-    return list(dict.fromkeys([*_module("input_layernorm"), *moved, *leaves]))
+    return list(dict.fromkeys([*_module("input_layernorm"), *moved, *leaves, *_MIXERS]))
 
 
+# A module registers its own parameters before those of the modules inside it.
+_MIXERS = [
+    *("self_attention.dt_bias", "self_attention.A_log"),
+    *_linear("self_attention.in_proj"),
+    *(leaf for n in ("conv1d", "out_norm", "out_proj") for leaf in _module(f"self_attention.{n}")),
+    *_module("mixer.conv1d"),
+    *("mixer.dt_bias", "mixer.A_log", "mixer.D"),
+    *_linear("mixer.in_proj"),
+    *(leaf for name in ("norm", "out_proj") for leaf in _module(f"mixer.{name}")),
+]
+# The mixers store each section of a projection apart. A rank has its share of each, in this order.
+_SECTIONS = {
+    "self_attention.": (".query", ".key", ".value", ".z", ".beta", ".alpha"),
+    "mixer.": (".z", ".x", ".B", ".C", ".dt"),
+    "mlp.": ("_w", "_v"),
+}
+_SECTION = re.compile(r"(?<=\.weight)(\.\w+|_w)$|(?<=\.bias)(\.\w+|_w)$")
+_MERGER = [leaf for name in ("patch_norm", "linear_fc1", "linear_fc2") for leaf in _module(name)]
+# transformers' own tower, as Megatron-Bridge has it for Qwen2.5-VL.
+_VISUAL = (
+    *("patch_embed.proj", "norm1", "norm2", "attn.qkv", "attn.proj"),
+    *(
+        "mlp.gate_proj",
+        "mlp.up_proj",
+        "mlp.down_proj",
+        "merger.ln_q",
+        "merger.mlp.0",
+        "merger.mlp.2",
+    ),
+)
+_VISUAL_LEAF = re.compile(r"visual\.(?:blocks\.(\d{1,9})\.)?(.+)\.(weight|bias)")
 _ATTENTION = {engine: _attention(engine) for engine in (False, True)}
 _BEFORE_EXPERTS = [
     *_module("pre_mlp_layernorm"),
     *_linear("mlp.linear_fc1"),
     *_module("mlp.linear_fc2"),
     *_module("mlp.router"),
+    *(leaf for n in (1, 2) for leaf in _module(f"mlp.fc{n}_latent_proj")),
 ]
 _EXPERT = [_module(f"{EXPERTS}linear_fc{n}") for n in (1, 2)]
 _AFTER_EXPERTS = [
@@ -149,21 +195,43 @@ _AFTER_EXPERTS = [
 ]
 
 
-def _registered(stage: Stage, kind: LayerSpec, experts: range, predicting: int) -> Iterator[Key]:
+def _registered(
+    stage: Stage, kind: LayerSpec, experts: range, weights: "StoredWeights"
+) -> Iterator[Key]:
     """Yield every parameter that the stage could have. The model's tensors tell which it has."""
+    if stage.is_first and kind.trains_tower and weights.has_tower:
+        yield from _tower(kind, weights)
     if stage.is_first or stage.predicts:
         yield from map(Key, (EMBEDDING, "embedding.position_embeddings.weight"))
     for number in stage.layers:
         yield from _layer("decoder", number, kind, experts)
     if stage.has_final_norm:
-        yield from map(Key, _module("decoder.final_layernorm"))
-    for number in range(predicting if stage.predicts else 0):
+        yield from map(Key, (*_module("decoder.final_layernorm"), *_module("decoder.final_norm")))
+    for number in range(weights.predicting if stage.predicts else 0):
         for name in ("enorm", "hnorm", "eh_proj"):
             yield from (Key(leaf, "mtp", number) for leaf in _module(name))
-        yield from _layer("mtp", number, kind, experts)
+        for inner in range(weights.inner_layers) or [None]:
+            yield from (key._replace(inner=inner) for key in _layer("mtp", number, kind, experts))
         yield from (Key(leaf, "mtp", number) for leaf in _module("final_layernorm"))
     if stage.is_last:
         yield Key(HEAD)
+
+
+def _tower(kind: LayerSpec, weights: "StoredWeights") -> Iterator[Key]:
+    yield from (Key(TOWER + n) for m in ("patch_embed.proj", "pos_embed") for n in _module(m))
+    for number in range(weights.count("vision")):
+        yield from _layer("vision", number, kind, range(0))
+    yield from (
+        Key(n, "deepstack", at) for at in range(weights.count("deepstack")) for n in _MERGER
+    )
+    yield from (Key(f"{TOWER}merger.{leaf}") for leaf in _MERGER)
+
+    def place(match: re.Match[str]) -> tuple[bool, bool, int, int, bool]:
+        module = _VISUAL.index(match[2])
+        return module > 0, match[1] is None, int(match[1] or 0), module, match[3] == "bias"
+
+    found = (m for m in map(_VISUAL_LEAF.fullmatch, weights.tensors) if m and m[2] in _VISUAL)
+    yield from (Key(match.string) for match in sorted(found, key=place))
 
 
 def _layer(block: str, number: int, kind: LayerSpec, experts: range) -> Iterator[Key]:
@@ -204,12 +272,29 @@ class Cut(NamedTuple):
     degree: int
 
 
-class StoredWeights:
-    """The model's tensors, found by layer and expert however they are stacked."""
+def _as_matrix(key: Key, tensor: Tensor) -> Tensor:
+    """A convolution's kernel is only ever cut by its first axis, so the others are one row."""
+    rows = key.stacks_layers + key.stacks_experts + 1
+    if tensor.ndim <= rows + 1:
+        return tensor
+    return remap.reshape(tensor, (*tensor.shape[:rows], math.prod(tensor.shape[rows:])))
 
-    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
-        self.tensors = tensors
-        keys = {name: Key.of(name) for name in tensors}
+
+class StoredWeights:
+    """The model's tensors, found by layer and expert however they are stacked.
+
+    The weights that are `elsewhere` have their state in no bucket.
+    """
+
+    def __init__(self, tensors: Mapping[str, Tensor], elsewhere: Container[str] = ()) -> None:
+        keys = {name: Key.of(name)._replace(outer="") for name in tensors}
+        self.tensors = tensors = {name: _as_matrix(keys[name], t) for name, t in tensors.items()}
+        self.has_tower = any(key.in_tower for key in keys.values())
+        self.inner_layers = max(
+            (k.inner + 1 for k in keys.values() if k.inner is not None), default=0
+        )
+        self.has_indexers = any(key.leaf == INDEXER for key in keys.values())
+        self._elsewhere = elsewhere
         self.axes = {
             name: (*[0] * key.stacks_layers, *[1] * key.stacks_experts, *(2, 3)[-own:])
             for name, key in keys.items()
@@ -217,13 +302,16 @@ class StoredWeights:
         }
         """Which of layer, expert, row and column each axis is."""
         self._names = {keys[name]: name for name in self.axes}
-        self._leaves = {key.leaf.removesuffix("_w") for key in self._names}
-        self.layers, self.predicting = (self._layers(block) for block in ("decoder", "mtp"))
+        self._leaves = {_SECTION.sub("", key.leaf) for key in self._names}
+        self.layers, self.predicting = (self.count(block) for block in ("decoder", "mtp"))
         self.experts = max((self._stop(key, 1, key.expert) for key in self._names), default=0)
-        if (self.layers + self.predicting) * (self.experts + 1) > limits.MAX_TENSORS:
-            raise UnprovenError(f"it has {self.layers:,} layers of {self.experts:,} experts")
+        layers = self.layers + self.predicting * max(1, self.inner_layers)
+        layers += self.count("vision") + self.count("deepstack")
+        if layers * (self.experts + 1) > limits.MAX_TENSORS:
+            raise UnprovenError(f"it has {layers:,} layers of {self.experts:,} experts")
 
-    def _layers(self, block: str) -> int:
+    def count(self, block: str) -> int:
+        """Return how many layers one of the lists has."""
         return max((self._stop(k, 0, k.layer) for k in self._names if k.block == block), default=0)
 
     def _stop(self, key: Key, axis: int, number: int | None) -> int:
@@ -236,30 +324,35 @@ class StoredWeights:
     def _find(self, key: Key, leaf: str) -> str | None:
         for layer in (key.layer, None):
             for expert in (key.expert, None):
-                if name := self._names.get(Key(leaf, key.block, layer, expert)):
+                if name := self._names.get(Key(leaf, key.block, layer, expert, inner=key.inner)):
                     return name
         return None
 
     def shards(self, stage: Stage, kind: LayerSpec, cut: Cut, experts: range) -> Iterator[Shard]:
-        for key in _registered(stage, kind, experts, self.predicting):
+        for key in _registered(stage, kind, experts, self):
             is_copy = key.leaf.startswith("embedding.") and not stage.is_first
             if key.leaf == HEAD and HEAD not in self._leaves:
                 if stage.is_first or stage.predicts:
                     continue
                 key, is_copy = Key(EMBEDDING), True
-            if key.leaf not in self._leaves:
+            if key.leaf not in self._leaves or (
+                ".indexer." in key.leaf and not kind.trains_indexers
+            ):
                 continue
-            axis = tensor_parallel_axis(key.leaf)
+            sections = self._sections(key)
+            if not sections or sections[0][0] in self._elsewhere:
+                continue
+            axis = tensor_parallel_axis(Key.of(sections[0][0]).leaf)
             if key.leaf in _LATENTS and not kind.whole_latents:
                 axis = 0
-            if parts := [self._part(key, *section, axis, cut) for section in self._sections(key)]:
-                yield Shard(key, parts, is_copy or (axis is None and cut.rank > 0))
+            parts = [self._part(key, *section, axis, cut) for section in sections]
+            yield Shard(key, parts, is_copy or (axis is None and cut.rank > 0))
 
     def _sections(self, key: Key) -> list[tuple[str, int, int]]:
-        """Return the name, number and count of what is cut apart: a gate and an up projection."""
+        """Return the name, number and count of each section that is cut apart."""
         if not (name := self._find(key, key.leaf)):
-            halves = (self._find(key, key.leaf + end) for end in ("_w", "_v"))
-            return [(half, 0, 1) for half in halves if half]
+            ends = _SECTIONS.get(key.leaf[: key.leaf.find(".") + 1], ())
+            return [(own, 0, 1) for end in ends if (own := self._find(key, key.leaf + end))]
         if is_first_linear(key.leaf):
             second = self._find(key, key.leaf.partition("_fc1.")[0] + "_fc2.weight")
             width = self._length(name, 2 if 2 in self.axes[name] else 3)

@@ -18,12 +18,16 @@ ARGUMENT_OF_FIELD = {
     "seq_len_interpolation_factor": "rotary_seq_len_interpolation_factor",
     "seq_length": "max_position_embeddings",
 }
+_SAID_IF_OFF = ("swiglu", "store_param_remainders", "muon_split_qkv")
 _OF_OTHER_SECTIONS = {
     "ddp": ("fp8_param_gather", "fp4_param_gather", "use_megatron_fsdp"),
     "optimizer": (
         "optimizer",
         "use_precision_aware_optimizer",
-        "use_layer_wise_distributed_optimizer",
+        *("optimizer_cpu_offload", "store_param_remainders", "main_params_dtype"),
+        *("muon_nesterov", "muon_num_ns_steps", "muon_coefficient_type", "muon_tp_mode"),
+        *("muon_scale_mode", "muon_extra_scale_factor"),
+        *("muon_split_qkv", "muon_split_qkv_per_head", "muon_split_mla_qkv"),
     ),
     "tokenizer": ("tokenizer_type", "vocab_size"),
 }
@@ -57,7 +61,7 @@ def with_run_config(arguments: dict[str, Any], file: StoredFile) -> dict[str, An
         found["max_position_embeddings"] = _plain(model.get("max_position_embeddings"))
     if arguments.get("pipeline_model_parallel_layout"):  # The file has only its class's name.
         found.pop("pipeline_model_parallel_layout", None)
-    stated = {name: value for name, value in found.items() if value or name == "swiglu"}
+    stated = {name: value for name, value in found.items() if value or name in _SAID_IF_OFF}
     if isinstance(fields := sections.get("optimizer"), dict):
         stated |= {name: _plain(fields[name]) for name in _GROUPING if fields.get(name)}
     return found | arguments | stated

@@ -130,8 +130,9 @@ def stored(slices: Slices, url: str, *, numbered: bool) -> dict[str, Tensor]:
 
 def _with_engine(key: Key, slices: Mapping[Key, Tensor]) -> Key:
     norm, _, kind = key.leaf.rpartition(".")
+    weight = key._replace(state="")  # A norm's optimizer need not be that of the linear layer.
     for linear in _FUSED_INTO.get(norm, ()):
-        if any(key._replace(leaf=f"{linear}.{end}") in slices for end in ("weight", "weight.z")):
+        if any(weight._replace(leaf=f"{linear}.{end}") in slices for end in ("weight", "weight.z")):
             return key._replace(leaf=f"{linear}{_FUSED_MARK}{kind}")
     return key
 
@@ -142,7 +143,7 @@ def _spellings(key: Key, slices: Mapping[Key, Tensor]) -> list[Key]:
     if norm not in _FUSED_INTO:
         return [key]
     fused = key._replace(leaf=f"{_FUSED_INTO[norm][0]}{_FUSED_MARK}{kind}")
-    is_renamed = "." not in norm and key._replace(leaf=_QKV) in slices
+    is_renamed = "." not in norm and key._replace(leaf=_QKV, state="") in slices
     return list(dict.fromkeys([_with_engine(key, slices), fused if is_renamed else key]))
 
 

@@ -15,7 +15,8 @@ from ray_reshard.core.errors import (
 from ray_reshard.discovery.file_kinds import BACKEND_FILE
 from ray_reshard.frameworks.megatron import LATEST_STATE, RANK_FOLDER, TRACKER, rank_folders
 from ray_reshard.frameworks.megatron import distributed as torch_dist
-from ray_reshard.frameworks.megatron.keys import COMMON_FILE
+from ray_reshard.frameworks.megatron.keys import COMMON_FILE, NAMING
+from ray_reshard.frameworks.pytorch import dcp
 from ray_reshard.storage.folder import Folder
 from ray_reshard.storage.store import StoredFile
 
@@ -48,10 +49,12 @@ def read(folder: Folder, options: ReadOptions) -> Checkpoint:
     if step.files.keys() & {BACKEND_FILE, COMMON_FILE}:
         return torch_dist.read(step, options)
     if ".metadata" in step.files:
+        if (checkpoint := dcp.read(step, options)).naming == NAMING:
+            return checkpoint
         raise UnsupportedError(
             f"{step.url} has no {BACKEND_FILE}. Either its save has not finished, or its "
-            "--ckpt-format is fsdp_dtensor or torch_dcp, which order rows differently. Save it "
-            "as torch_dist, or name that folder itself to get its tensors as they are stored."
+            "--ckpt-format is torch_dcp. Save it as torch_dist, or name that folder itself to get "
+            "its tensors as they are stored."
         )
     raise IncompleteCheckpointError(
         f"{tracker.url} points to {step.url}, which is missing or has no {BACKEND_FILE}. The save "

@@ -12,6 +12,7 @@ from ray_reshard.core.training import state_would_be_lost
 from ray_reshard.core.units import counted
 from ray_reshard.frameworks.megatron import (
     flags,
+    muon,
     optimizer,
     param_groups,
     run_config,
@@ -55,8 +56,29 @@ def for_own_run(checkpoint: Checkpoint, saved: dict[str, Any], degrees: Degrees)
     if degrees:
         checkpoint, padding = _padding(checkpoint, degrees)
         changed |= padding
+    is_recut = degrees and degrees.get("tp", 1) != saved.get("tensor_model_parallel_size")
+    if is_recut and saved.get("muon_tp_mode") == "blockwise" and muon.is_muon({}, saved):
+        checkpoint = checkpoint.differing(
+            "With --muon-tp-mode blockwise, each rank orthogonalises its own part of a matrix, so "
+            "Muon's updates will differ at another TP."
+        )
     return checkpoint.advising(
         f"{advice}{', and ' if degrees else '.'}{flags.command_line(changed)}"
+    )
+
+
+def for_restacked_run(
+    checkpoint: Checkpoint, saved: dict[str, Any], degrees: Degrees
+) -> Checkpoint:
+    """A run of Megatron-FSDP, which goes on with the distributed optimizer instead."""
+    state, values = checkpoint.training.common, checkpoint.values
+    content = {key: True for key in KEY_OPTIONS if values.get(f"content_metadata.{key}")}
+    state = state | {"content_metadata": state["content_metadata"] | content}
+    values = values | {name: [None] for name in storing.extra_states(checkpoint.tensors)}
+    checkpoint = for_own_run(with_common(replace(checkpoint, values=values), state), saved, degrees)
+    return checkpoint.advising(
+        "Drop the flags of Megatron-FSDP, and add --ckpt-format torch_dist --no-load-rng. "
+        f"{checkpoint.training.advice}"
     )
 
 
@@ -119,6 +141,9 @@ def for_imported_model(
     if resumes:
         resumption, samples = param_groups.resumption(source), source.run.samples or 0
         checkpoint, state = checkpoint.differing(*resumption.differences), resumption.common_state
+        if "optimizer" in resumption.grouping:
+            choice = muon.choice_of_weights(checkpoint)
+            args, printed = args | choice, printed | choice
         args |= {"consumed_train_samples": samples} | resumption.grouping
         files[tracker.TRAIN_STATE] = tracker.train_state(state["iteration"], samples)
         if _has_expert_optimizer(printed):

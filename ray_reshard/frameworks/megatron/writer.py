@@ -18,7 +18,6 @@ from ray_reshard.core.mesh import Mesh
 from ray_reshard.core.placement import Placement
 from ray_reshard.core.shard import FileImage, Shard
 from ray_reshard.core.tensor import Tensor
-from ray_reshard.core.training import ADAM
 from ray_reshard.discovery.file_kinds import BACKEND_FILE
 from ray_reshard.frameworks.framework import Request
 from ray_reshard.frameworks.megatron import (
@@ -27,6 +26,7 @@ from ray_reshard.frameworks.megatron import (
     TRACKER,
     arguments,
     flags,
+    muon,
     param_groups,
     storing,
     trainer_state,
@@ -83,19 +83,24 @@ def exported(weights: Weights, request: Request) -> Weights:
     """Megatron's own checkpoints come without a model."""
     checkpoint, saved = weights.checkpoint, arguments.saved_in(weights.checkpoint)
     if weights.model is not None:
-        state = TrainingState.of(checkpoint, "megatron", ADAM)
+        state = TrainingState.of(checkpoint, "megatron", ("Adam", "Muon"))
         checkpoint, slices = as_slices(weights.model, param_groups.with_states(state))
         routes = Routes(block_map.load(BLOCKS), weights.model)
         described = flags.described(routes, slices)
+        checkpoint = checkpoint.differing(
+            *muon.fused_differently(state.run, checkpoint, described.arguments)
+        )
         checkpoint = _stored(checkpoint, as_built(routes, slices), {})
         checkpoint = trainer_state.for_imported_model(checkpoint, described, state, request.degrees)
-    elif saved.get("ckpt_format") == "torch":
+    elif saved.get("ckpt_format") in ("torch", "fsdp_dtensor"):
         checkpoint = replace(checkpoint, comparisons=[*checkpoint.comparisons])
         slices = storing.tied_once(checkpoint, storing.sliced(checkpoint))
         _refuse_unknown(slices, checkpoint.url)
-        checkpoint = trainer_state.for_own_weights(
-            _stored(checkpoint, slices, saved), saved, request.degrees
-        )
+        checkpoint = _stored(checkpoint, slices, saved)
+        if _resumes(checkpoint):
+            checkpoint = trainer_state.for_restacked_run(checkpoint, saved, request.degrees)
+        else:
+            checkpoint = trainer_state.for_own_weights(checkpoint, saved, request.degrees)
     elif _resumes(checkpoint):
         checkpoint = trainer_state.for_own_run(checkpoint, saved, request.degrees)
     else:

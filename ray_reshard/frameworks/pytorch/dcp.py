@@ -27,11 +27,21 @@ from ray_reshard.storage.store import StoredFile
 log = logging.getLogger(__name__)
 
 _PER_RANK = re.compile(r"(?i)(?<![a-z])(rng|random_state|data_?loader|sampler|rank_?\d+)(?![a-z])")
+_OF_MEGATRON = re.compile(
+    r"model\d*\.(module\.)*(language_model\.)?decoder\.layers\.\d+\."
+    r"(self_attention\.linear_|mlp\.linear_fc|mixer\.)"
+)
 _EMBEDDING = "embed_tokens.weight"
 
 
 def read(folder: Folder, options: ReadOptions) -> Checkpoint:
-    return dcp_reader.read(folder, options)
+    """Only the names inside tell Megatron-FSDP's folder from any other."""
+    checkpoint = dcp_reader.read(folder, options)
+    if not any(map(_OF_MEGATRON.match, checkpoint.tensors)):
+        return checkpoint
+    from ray_reshard.frameworks.megatron import fsdp
+
+    return fsdp.from_dcp(checkpoint, folder) if fsdp.is_its(checkpoint, folder) else checkpoint
 
 
 def write(arrangement: Arrangement, options: WriteOptions) -> list[FileImage]:

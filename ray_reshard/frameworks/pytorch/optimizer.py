@@ -21,7 +21,7 @@ from ray_reshard.core.errors import some_names
 from ray_reshard.core.sources import ZEROS
 from ray_reshard.core.stopping import Pool
 from ray_reshard.core.tensor import Tensor
-from ray_reshard.core.training import Member, Optimizer, ParamGroup, Run, count_in, role_of
+from ray_reshard.core.training import Member, ParamGroup, Run, by_algorithm, count_in, role_of
 from ray_reshard.frameworks.framework import Request
 from ray_reshard.model.bind import Weights
 from ray_reshard.ops.resuming import (
@@ -50,7 +50,7 @@ def read_run(checkpoint: Checkpoint) -> Run | None:
     counts = {f"{state.before}{state.parameter}.step" for state in states.values()}
     # A compiled optimizer keeps its rate as a tensor.
     held = [n for n, t in tensors.items() if t.size == 1 and (n in counts or _SETTING.fullmatch(n))]
-    values = checkpoint.opaque | checkpoint.values | _numbers(checkpoint, held)
+    values = checkpoint.opaque | checkpoint.values | numbers_in(checkpoint, held)
     # The paths are in the order of the saved state. All else depends on which rank wrote what.
     names = dict.fromkeys([*(n for n in checkpoint.paths if n in values), *values])
     found = list(filter(None, map(_SETTING.fullmatch, names)))
@@ -72,8 +72,7 @@ def read_run(checkpoint: Checkpoint) -> Run | None:
     for key in _in_order([key for key in {**settings, **members} if key in members]):
         groups = _nested(settings[key], members[key]) or _flattened(settings[key], members[key])
         differences += _add_unlisted(groups, members[key])
-        by_algorithm = groupby(map(_with_step, groups), lambda group: group.algorithm)
-        optimizers += [Optimizer(key, list(own)) for _, own in by_algorithm]
+        optimizers += by_algorithm(key, map(_with_step, groups))
     run = Run(
         framework="pytorch",
         optimizers=optimizers,
@@ -161,7 +160,8 @@ def _with_step(group: ParamGroup) -> ParamGroup:
     return ParamGroup(group.settings, members)
 
 
-def _numbers(checkpoint: Checkpoint, names: list[str]) -> dict[str, Any]:
+def numbers_in(checkpoint: Checkpoint, names: list[str]) -> dict[str, Any]:
+    """Read tensors of one element, such as counts of steps."""
     with Pool(_READS_AT_ONCE) as pool:
         numbers = pool.map(partial(_number, checkpoint), [checkpoint.tensors[n] for n in names])
         return dict(zip(names, numbers, strict=True))
@@ -187,7 +187,23 @@ def exported(weights: Weights, request: Request) -> Weights:
     if (count := len(state.run.optimizers)) > 1:
         advice += f" Give get_state_dict and set_state_dict a list of the {count} optimizers."
     advice += groups_in_words(state.run.groups) + state.left_behind("pytorch")
-    return Weights(as_state_dict(state, flattened=False).advising(advice))
+    checkpoint = as_state_dict(state, flattened=False).differing(*_beyond_torchs_muon(state.run))
+    return Weights(checkpoint.advising(advice))
+
+
+def _beyond_torchs_muon(run: Run) -> list[str]:
+    groups, found = [group for group in run.groups if group.algorithm == "Muon"], []
+    if stacks := [n for group in groups for n, m in group.members.items() if m.moment.ndim > 2]:
+        found.append(
+            f"torch.optim.Muon takes only matrices, so {some_names(stacks, 2)} needs a Muon that "
+            "orthogonalises each matrix of a stack."
+        )
+    if any(group.settings.get("adjust_lr_fn") == "spectral_unclamped" for group in groups):
+        found.append(
+            "The run's Muon scaled each update by the root of its rows over its columns, which "
+            "torch.optim.Muon does not do."
+        )
+    return found
 
 
 def as_state_dict(state: TrainingState, *, flattened: bool) -> Checkpoint:
@@ -214,7 +230,7 @@ def as_state_dict(state: TrainingState, *, flattened: bool) -> Checkpoint:
     settings: dict[str, Any] = {}
     for number, group in enumerate(groups):
         own = _ADAM | _ADAM_OTHERS if "betas" in group.settings else {}
-        own |= {"initial_lr": group.settings.get("lr")} | group.settings
+        own |= {"initial_lr": group.settings.get("lr")} | group.completed.settings
         for key, entries in _entries(replace(group, settings=own), number, flattened=flattened):
             settings |= {name_of("param_groups", key, name): entries[name] for name in entries}
     return _with_settings(replace(checkpoint, tensors=tensors), settings, paths)

@@ -7,7 +7,6 @@ from ray_reshard.core import remap
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.errors import UnsupportedError
 from ray_reshard.core.tensor import Tensor
-from ray_reshard.core.training import ADAM
 from ray_reshard.frameworks.pytorch.optimizer import as_state_dict
 from ray_reshard.ops.changes import renamed, without
 from ray_reshard.ops.moving_average import averages_in, decay_of
@@ -22,7 +21,11 @@ def with_run(checkpoint: Checkpoint, release: int, kv_heads: int) -> Checkpoint:
     """Return a checkpoint to resume from, or with no optimizer state one to start from."""
     is_own = _OWN in checkpoint.paths
     rearranged = partial(_with_qkv_fused, kv_heads=kv_heads) if release == 3 else dict
-    state = TrainingState.of(checkpoint, "pytorch" if is_own else "torchtitan", ADAM, rearranged)
+    framework, algorithms = (
+        "pytorch" if is_own else "torchtitan",
+        ["Adam"] + ["Muon"] * (release > 2),
+    )
+    state = TrainingState.of(checkpoint, framework, algorithms, rearranged)
     if not state.moments:
         checkpoint = state.checkpoint
         left = dict.fromkeys([*checkpoint.values, *checkpoint.opaque], "they are not model weights")
@@ -52,9 +55,12 @@ def _differences(state: TrainingState, *, is_own: bool) -> list[str]:
     groups = [group for group in state.run.groups if group.members]
     if is_own or len({group.signature for group in groups}) < 2:
         return []
+    has_muon = any(group.algorithm == "Muon" for group in groups)
     return [
         "torchtitan gives all parameters of one of its groups the same settings, and by default "
         f"has only one group, so give it this run's.{groups_in_words(groups, ordered=False)}"
+        + " Its Muon is DistMuon, whose compute layouts must keep each matrix whole."
+        * has_muon
     ]
 
 
