@@ -23,6 +23,7 @@ BENCHMARKS = [
     "torch_peers",
     "dcp_loading",
     "trainer_peers",
+    "trainer_readers",
     "paddle_mindspore_peers",
     "orbax_peer",
     "planning",

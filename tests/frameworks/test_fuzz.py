@@ -22,8 +22,11 @@ from ray_reshard.core.coverage import prove_complete
 from ray_reshard.core.errors import ReshardError
 from ray_reshard.stages.finding import read_checkpoint
 from ray_reshard.storage.local import LocalStore
+from tests.support.megatron_files import hugging_face_model
+from tests.support.models import arrays
 from tests.support.shared import shared_path
 from tests.support.torch_files import in_rows, save_dcp, saved, saved_as_tar, saved_in_2017, zipped
+from tests.support.trainer_files import save_checkpointing, save_megatron_fsdp
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "150"))
 MAX_MEMORY = 32 << 20
@@ -46,6 +49,13 @@ VALUES = (
     {},
     b"",
 )
+SMALL = arrays({"a.weight": (5, 2), "b.weight": (7,), "b.step": ()})
+MADE_HERE = {
+    "torch_checkpointing": lambda folder: save_checkpointing(
+        folder, {"model": SMALL}, {"a.": [0, 1], "b.": [0, 2]}, {"train_state": {"step": 3}}
+    ),
+    "fsdp_dtensor": lambda folder: save_megatron_fsdp(folder, hugging_face_model()),
+}
 OPERANDS = [pickle.dumps(value, 3)[2:-1].split(b"q")[0] for value in VALUES]
 
 
@@ -98,9 +108,12 @@ def survive(attempt, damages):
 def opener(case, pattern, tmp_path):
     """Return one file's bytes, and a function that opens the checkpoint with others instead."""
     source = tmp_path / "src"
-    shutil.copytree(
-        shared_path(f"fixtures/torch/{case}/src"), source, copy_function=shutil.copyfile
-    )
+    if case in MADE_HERE:
+        MADE_HERE[case](source)
+    else:
+        shutil.copytree(
+            shared_path(f"fixtures/torch/{case}/src"), source, copy_function=shutil.copyfile
+        )
     path = min(source.rglob(pattern))
 
     def attempt(data):
@@ -135,6 +148,8 @@ def test_pickles(protocol, tmp_path):
         ("dcp_safetensors_2x2", "*.safetensors"),
         ("hf_llama_sharded", "*.safetensors"),
         ("hf_llama_sharded", "*.index.json"),
+        ("torch_checkpointing", "metadata.pkl"),
+        ("fsdp_dtensor", "*.distcp"),
     ],
 )
 def test_damaged_bytes(case, pattern, tmp_path):
@@ -185,8 +200,9 @@ def test_the_metadata_of_one_rank_among_several(tmp_path):
     assert survive(attempt, lambda rng: with_a_value_replaced(sound, rng, opcodes))
 
 
-def test_wrong_values_in_the_metadata_of_a_distributed_checkpoint(tmp_path):
-    path, attempt = opener("dcp_edge_cases", ".metadata", tmp_path)
+@pytest.mark.parametrize("case", ["dcp_edge_cases", "torch_checkpointing", "fsdp_dtensor"])
+def test_wrong_values_in_the_metadata_of_a_distributed_checkpoint(case, tmp_path):
+    path, attempt = opener(case, "*metadata*", tmp_path)
     sound = path.read_bytes()
     opcodes = value_opcodes(sound)
     assert survive(attempt, lambda rng: with_a_value_replaced(sound, rng, opcodes))
@@ -197,6 +213,7 @@ def test_wrong_values_in_the_metadata_of_a_distributed_checkpoint(tmp_path):
     [
         ("torch_save_tied_views", "*.bin"),
         ("verl_fsdp2_3ranks", "*.pt"),
+        ("torch_checkpointing", "model_*.pt"),
         ("deepspeed_zero2_3ranks", "*optim_states.pt"),
         ("deepspeed_zero3_3ranks", "*model_states.pt"),
     ],

@@ -22,7 +22,7 @@ from ray_reshard.storage.store import StoredFile
 
 
 @dataclass(frozen=True, slots=True)
-class _Cut:
+class MeshCut:
     """What one mesh axis does to a tensor. A strided cut comes after those of later axes."""
 
     dim: int | None = None
@@ -30,15 +30,15 @@ class _Cut:
 
 
 @dataclass(frozen=True, slots=True)
-class _Spec:
+class LocalSpec:
     shape: Shape
-    cuts: tuple[_Cut, ...]
+    cuts: tuple[MeshCut, ...]
     coordinates: Shape
 
 
 def read_ranks(folder: Folder, files: Sequence[StoredFile], format_name: str) -> Checkpoint:
     checkpoint = Checkpoint(format_name, folder.url)
-    held: defaultdict[str, list[tuple[Tensor, _Spec | None]]] = defaultdict(list)
+    held: defaultdict[str, list[tuple[Tensor, LocalSpec | None]]] = defaultdict(list)
     for part, specs in folder.store.map(_read_rank, files):
         for name, tensor in adopt(checkpoint, part).items():
             held[name].append((tensor, specs.get(name)))
@@ -46,13 +46,13 @@ def read_ranks(folder: Folder, files: Sequence[StoredFile], format_name: str) ->
         _require_alike(name, shards, files)
         tensors = [tensor for tensor, _ in shards]
         if placed := [spec for _, spec in shards if spec]:
-            checkpoint.tensors[name] = _joined(name, tensors, placed, files)
+            checkpoint.tensors[name] = joined_shards(name, tensors, placed, files)
         else:
-            checkpoint.tensors[name] = _replicated(name, tensors, checkpoint)
+            checkpoint.tensors[name] = replicated(name, tensors, checkpoint)
     return checkpoint
 
 
-def _read_rank(file: StoredFile) -> tuple[Checkpoint, dict[str, _Spec]]:
+def _read_rank(file: StoredFile) -> tuple[Checkpoint, dict[str, LocalSpec]]:
     saved = Saved.open(file)
     flat = flatten(saved.root, file.url, is_tensor)
     part = Checkpoint("", file.url, [file], {}, flat.values, skipped=flat.skipped, paths=flat.paths)
@@ -68,7 +68,7 @@ def _read_rank(file: StoredFile) -> tuple[Checkpoint, dict[str, _Spec]]:
     return part, specs
 
 
-def _spec(shape: Shape, fields: dict[str, Any], name: str, url: str) -> _Spec:
+def _spec(shape: Shape, fields: dict[str, Any], name: str, url: str) -> LocalSpec:
     coordinates = counts(fields["mesh"].fields["_coordinate_on_dim"])
     count(math.prod(filter(None, shape)))
     if len(fields["placements"]) != len(coordinates):
@@ -78,16 +78,16 @@ def _spec(shape: Shape, fields: dict[str, Any], name: str, url: str) -> _Spec:
     strided = any(cut.split_factor > 1 for cut in cuts)
     if not strided and any(list(order) != sorted(order) for order in orders):
         raise _unsupported(name, url, "is cut by its mesh's axes out of their order")
-    return _Spec(shape, cuts, coordinates)
+    return LocalSpec(shape, cuts, coordinates)
 
 
-def _cut(placement: Instance, ndim: int, name: str, url: str) -> _Cut:
+def _cut(placement: Instance, ndim: int, name: str, url: str) -> MeshCut:
     if placement.kind.name == "Replicate":
-        return _Cut()
+        return MeshCut()
     if placement.kind.name not in ("Shard", "_StridedShard"):
         raise _unsupported(name, url, f"has the placement {placement.kind.name}")
     split_factor = count(placement.fields.get("split_factor", 1))
-    return _Cut(range(ndim)[int.__index__(placement.fields["dim"])], split_factor)
+    return MeshCut(range(ndim)[int.__index__(placement.fields["dim"])], split_factor)
 
 
 def _unsupported(name: str, url: str, problem: str) -> UnsupportedError:
@@ -98,7 +98,7 @@ def _unsupported(name: str, url: str, problem: str) -> UnsupportedError:
 
 
 def _require_alike(
-    name: str, shards: list[tuple[Tensor, _Spec | None]], files: Sequence[StoredFile]
+    name: str, shards: list[tuple[Tensor, LocalSpec | None]], files: Sequence[StoredFile]
 ) -> None:
     kinds = {(t.dtype, (spec.shape, spec.cuts) if spec else t.shape) for t, spec in shards}
     if len(shards) != len(files) or len(kinds) > 1:
@@ -109,8 +109,8 @@ def _require_alike(
         )
 
 
-def _joined(
-    name: str, tensors: list[Tensor], specs: list[_Spec], files: Sequence[StoredFile]
+def joined_shards(
+    name: str, tensors: list[Tensor], specs: list[LocalSpec], files: Sequence[StoredFile]
 ) -> Tensor:
     """Return the global tensor of the ranks' DTensors.
 
@@ -136,7 +136,7 @@ def _joined(
 
 
 def _cutting_order(
-    cuts: tuple[_Cut, ...], sizes: list[int], name: str, url: str
+    cuts: tuple[MeshCut, ...], sizes: list[int], name: str, url: str
 ) -> list[tuple[int, int]]:
     """Return each mesh axis that cuts, with its dimension. FSDP over TP cuts TP's shard."""
     order: list[tuple[int, int]] = []
@@ -152,7 +152,7 @@ def _cutting_order(
     return order
 
 
-def _replicated(name: str, copies: list[Tensor], checkpoint: Checkpoint) -> Tensor:
+def replicated(name: str, copies: list[Tensor], checkpoint: Checkpoint) -> Tensor:
     """Return a plain tensor that every rank holds.
 
     Nothing in the files says that plain tensors are copies, so that is checked.

@@ -1,16 +1,22 @@
-"""torchtitan's checkpoints: DCP, under names that differ from release to release."""
+"""torchtitan's checkpoints: DCP or torch_checkpointing, under each release's own names."""
 
 from pathlib import Path
 
-from ray_reshard.frameworks.framework import Framework, Naming, Writer
+from ray_reshard.frameworks.framework import FolderReader, Framework, Naming, Writer
 from ray_reshard.frameworks.pytorch import DCP_FILES, DCP_RANK_FILES
 
 BLOCKS = Path(__file__).with_name("blocks.yaml")
+METADATA = "metadata.pkl"
+_ITEM = r"[\w-]+_{}\.(pt|safetensors)"
 RELEASES = {"torchtitan": 4, "torchtitan-0.3": 3, "torchtitan-0.2": 2}
 
 FRAMEWORK = Framework(
     "torchtitan",
     (
+        FolderReader(
+            (r"metadata\.pkl", _ITEM.format("0"), _ITEM.format(r"\d+")),
+            "torchtitan.checkpointing:read",
+        ),
         Naming(
             "torchtitan",
             "torchtitan.mapping:imported",
