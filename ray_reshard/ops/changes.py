@@ -48,7 +48,7 @@ def with_states(
         kinds[state._replace(parameter="")][state.owner] = name
     for kind, names in kinds.items():
         own_change = change if kind.is_master or kind.is_average else of_moments or change
-        as_weights = {owner: _as_weight(tensors[n], states[n]) for owner, n in names.items()}
+        as_weights = {owner: as_weight(tensors[n], states[n]) for owner, n in names.items()}
         for owner, results in own_change(as_weights).items():
             name_for = states[names[owner]].name_for
             changes[names[owner]] = {
@@ -64,7 +64,9 @@ def _is_unmoved(weight: Tensor, results: Tensors) -> bool:
     )
 
 
-def _as_weight(tensor: Tensor, state: State) -> Tensor:
+def as_weight(tensor: Tensor, state: State) -> Tensor:
+    """Return a state's tensor with the weights' names in its record of a fusion."""
+
     def owner_of(name: str) -> str:
         return state.wrapper + name.removeprefix(state.before).removesuffix(state.after)
 

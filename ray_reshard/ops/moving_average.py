@@ -30,7 +30,7 @@ from ray_reshard.core.sources import ZEROS
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.core.training import role_of
 from ray_reshard.core.wrappers import is_training_state, unwrapped
-from ray_reshard.ops.changes import renamed, without
+from ray_reshard.ops.changes import as_weight, renamed, without
 from ray_reshard.ops.resuming import without_values
 
 log = logging.getLogger(__name__)
@@ -362,7 +362,7 @@ def in_place_of_weights(
                 f"The moving average {name!r} of {seen.url} has the shape {list(tensor.shape)}, "
                 f"but its weight has {list(weight.shape)}. Check that they are from one run."
             )
-        taken[owner] = tensor
+        taken[owner] = as_weight(tensor, state)
     first = next(iter(average.values()))
     wrapper = max((state.wrapper for state in average.values()), key=len)
     others = [name for name in live if name not in taken and name.startswith(wrapper)]

@@ -114,6 +114,8 @@ def test_each_rank_has_the_same_part_of_both(bench, options):
     live, average = (bench.ranks(bench.source(t, CONFIG), **options) for t in (LIVE, AVERAGE))
     for rank, own, averaged in zip(both, live, average, strict=True):
         assert_same_bits(rank, own | under("ema.", averaged))
+    cut = bench.convert(bench.source(LIVE | under("ema.", AVERAGE), CONFIG), **options)
+    assert_same_bits(bench.whole(cut, to="hf", ema=True), AVERAGE)
 
 
 def test_it_follows_renames_and_the_rules_of_a_layout(bench):
@@ -230,6 +232,26 @@ def test_the_order_of_a_list_is_never_guessed(bench, saved, listed, cause):
     with pytest.raises(ReshardError, match=cause):
         bench.convert(source, to="hf", ema=True)
     assert_same_bits(bench.whole(source, to="hf"), LIVE)
+
+
+def test_nemo_lists_its_optimizers_groups_or_saves_a_twin(bench, saved):
+    groups = [[name for name in LIVE if ("norm" in name) == is_norm] for is_norm in (False, True)]
+    numbers = iter(range(len(LIVE)))
+    optimizer = {
+        "opt": {
+            "state": {},
+            "param_groups": [{"params": [next(numbers) for _ in g]} for g in groups],
+        },
+        "ema": [AVERAGE[name] for group in groups for name in group],
+    }
+    listed = saved({"state_dict": under("model.", LIVE), "optimizer_states": [optimizer]})
+    assert_same_bits(bench.whole(listed, to="hf"), LIVE)
+    assert_same_bits(bench.whole(listed, to="hf", ema=True), AVERAGE)
+    started = bench.convert(listed, to="dcp", drop_optimizer=True)
+    assert_same_bits(bench.whole(started, to="hf", ema=True), AVERAGE)
+    live = saved({"state_dict": under("model.", LIVE)}, name="twins/last.ckpt")
+    saved({"state_dict": under("model.", AVERAGE)}, name="twins/last-EMA.ckpt")
+    assert_same_bits(bench.whole(live, to="hf", ema=True), AVERAGE)
 
 
 def test_safetensors_keeps_no_order(bench):
