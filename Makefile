@@ -11,7 +11,7 @@ export AWS_EC2_METADATA_DISABLED := true
 export MINIO_UPDATE := off
 export NO_GCE_CHECK := true
 
-.PHONY: demo test test-versions test-interop golden vllm-sweep type-table type-sweep route-sweep adapter-sweep lint bench bytecode tools
+.PHONY: demo test test-versions test-interop golden vllm-sweep type-table type-sweep route-sweep adapter-sweep resume-sweep lint bench bytecode tools
 
 demo: bytecode
 	rm -rf demo
@@ -29,8 +29,14 @@ test-versions: .venv-lowest/.ready .venv-newest/.ready tools
 	.venv-lowest/bin/python -m pytest $(QUICK) $(ARGS)
 	.venv-newest/bin/python -m pytest $(QUICK) $(ARGS)
 
+# These start many groups of ranks, and are left to resume-sweep.
+RESUMING := tests/interop/test_muon.py tests/interop/test_megatron_fsdp.py
+
 test-interop: .venv-interop/.ready .venv-mindspore/.ready .venv-megatron/.ready .venv-vllm/.ready .venv-orbax/.ready bytecode tools
-	.venv-interop/bin/python -m pytest tests/interop $(ARGS)
+	.venv-interop/bin/python -m pytest tests/interop $(addprefix --ignore=,$(RESUMING)) $(ARGS)
+
+resume-sweep: .venv-interop/.ready .venv-megatron/.ready
+	.venv-interop/bin/python -m pytest $(RESUMING) $(ARGS)
 
 golden: .venv-interop/.ready .venv-quant/.ready .venv-megatron/.ready .venv-vllm/.ready
 	.venv-interop/bin/python -m tests.golden.making $(ARGS)
@@ -116,7 +122,8 @@ TEST_TOOLS := hypothesis jsonschema psutil pytest pytest-timeout safetensors
 	    python=3.12 pip 'pytorch=2.13.0=cpu*'
 	.venv-megatron/bin/python -m pip install --quiet --compile megatron-core==0.21.0 einops \
 	    omegaconf psutil pyyaml safetensors triton
-	.venv-megatron/bin/python -m pip install --quiet --no-deps megatron-bridge==0.8.0
+	.venv-megatron/bin/python -m pip install --quiet --no-deps megatron-bridge==0.8.0 \
+	    emerging-optimizers==0.3.0 absl-py
 	touch $@
 
 .venv-vllm/.ready: .venv-interop/.ready tests/interop/scripts/install_vllm.sh

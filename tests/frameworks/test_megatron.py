@@ -220,7 +220,7 @@ def test_other_backends_are_refused_by_name(convert, source):
         convert(source)
     for name in ("metadata.json", "common.pt"):
         (step / name).unlink()
-    with pytest.raises(ReshardError, match="fsdp_dtensor"):
+    with pytest.raises(ReshardError, match="torch_dcp"):
         convert(source)
 
 

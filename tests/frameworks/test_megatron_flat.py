@@ -199,3 +199,18 @@ def test_both_names_of_a_tied_weight_get_its_master(tmp_path):
     names = ("model.embed_tokens.weight", "lm_head.weight")
     assert_same_bits({name: tensors[name] for name in names}, dict.fromkeys(names, master))
     assert tensors[f"optimizer.state.{names[0]}.step"] == 1
+
+
+@pytest.mark.parametrize("remainders", [False, True])
+def test_masters_that_are_only_remainders_go_to_no_other_framework(tmp_path, remainders):
+    source = copy_of(TIED, tmp_path, bf16=True)
+    config = yaml.safe_load((file := source / STEP / "run_config.yaml").read_text())
+    settings = {"use_precision_aware_optimizer": True, "store_param_remainders": remainders}
+    file.write_text(yaml.dump(config | {"optimizer": config["optimizer"] | settings}))
+    assert not ray_reshard.plan(source, to="hf").optimizer.in_target
+    assert not ray_reshard.plan(source, to="deepspeed", drop_optimizer=True).optimizer.in_target
+    if remainders:
+        with pytest.raises(ReshardError, match=r"precision-aware.*--drop-optimizer"):
+            ray_reshard.plan(source, to="deepspeed")
+    else:
+        assert ray_reshard.plan(source, to="deepspeed").optimizer.in_target

@@ -76,6 +76,10 @@ PREDICTIONS = {
     "glm_moe_dsa": (*DEEPSEEK, PAIRED),
     "nemotron_h": (*NEMOTRON, {"mtp_model_layer.layers.0": 2, "mtp_model_layer.layers.1": 1}),
 }
+TRAINED = [
+    *("qwen3_next", "qwen3_5_moe", "qwen3_vl", "qwen2_5_vl", "nemotron_h", "nemotron_h-latent"),
+    *("deepseek_v32", "glm_moe_dsa", "gpt_oss"),
+]
 NEED_A_CONFIG = ["ministral", "phi3", *(c for c in CASES if "vision_config.patch_size" in CASES[c])]
 
 
@@ -110,7 +114,7 @@ def predicting(case, weights):
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     scratch = tmp_path_factory.mktemp("families")
-    return megatron.judged({c: save(c, scratch / "models" / c) for c in CASES}, scratch)
+    return megatron.judged({c: save(c, scratch / "models" / c) for c in CASES}, scratch, TRAINED)
 
 
 def test_megatron_is_listed_as_a_judge_of_just_the_families_that_it_runs():
@@ -138,6 +142,13 @@ def test_the_saved_arguments_give_a_config_that_computes_the_same(runs, case, tm
     logits = megatron.computed(tmp_path / "hf")["text"]
     expected = runs[case].expected["text"]
     torch.testing.assert_close(logits[..., : expected.shape[-1]], expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("case", TRAINED)
+def test_flat_buckets_give_what_megatron_itself_makes_of_them(runs, case):
+    expected = ray_reshard.load(runs[case].trained / "fully_reshardable")
+    assert sum(".exp_avg." in name and array.all() for name, array in expected.items()) > 10
+    assert_same_bits(ray_reshard.load(runs[case].trained / "dp_reshardable"), expected)
 
 
 @pytest.mark.parametrize("case", PREDICTIONS)

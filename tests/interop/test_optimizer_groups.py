@@ -196,7 +196,6 @@ def test_what_the_trainer_must_do_itself_is_named(runs):
     assert 'torch.load("global_step3/mp_rank_00_model_states.pt")["module"]' in frozen
 
 
-@pytest.mark.parametrize("to", ["deepspeed", "megatron", "torchtitan"])
-def test_muons_state_is_not_lost_unasked(runs, to):
+def test_muons_state_is_not_lost_unasked(runs):
     with pytest.raises(ray_reshard.ReshardError, match=r"only Adam's.*--drop-optimizer"):
-        ray_reshard.plan(runs.folder / "muon", to=to)
+        ray_reshard.plan(runs.folder / "muon", to="torchtitan-0.2")

@@ -27,9 +27,9 @@ def on_ranks(count, folder, jobs):
     return torch.load(folder / "losses.pt")
 
 
-def with_zeroed_moments(folder):
+def with_zeroed_moments(folder, kind="exp_avg"):
     checkpoint = open_source(folder, Options())
-    for name in filter(lambda name: "exp_avg" in name, checkpoint.tensors):
+    for name in filter(lambda name: kind in name, checkpoint.tensors):
         pieces = checkpoint.tensors[name].pieces
         sizes = np.prod(pieces.stop - pieces.start, axis=1) * 4
         for source, offset, size in zip(pieces.source, pieces.offset, sizes, strict=True):

@@ -100,6 +100,11 @@ def reward(path):
     save_model(path, tensors | models.arrays({"value_head.weight": (1, 16)}), config)
 
 
+def averaged(path):
+    tensors, config = models.llama()
+    save_model(path, tensors | {f"ema.{name}": array for name, array in tensors.items()}, config)
+
+
 def trainer(path):
     converted(to="dcp", fsdp=2)(path.with_name("distributed"))
     shutil.copytree(path.with_name("distributed"), path / "pytorch_model_fsdp_0")
@@ -126,6 +131,7 @@ STAND_INS = {
     **dict.fromkeys(["my-adapter", "other-adapter"], adapter),
     **dict.fromkeys(["code-model", "math-model"], llama),
     "lora-run": adapted,
+    "ema-run": averaged,
     **dict.fromkeys(["checkpoint-500", "trainer-run/checkpoint-500"], trainer),
     **dict.fromkeys(["shards", "bare-ranks"], bare_ranks),
     "olmo-run/step1000": lambda path: path.symlink_to(shared_path("cases/olmo-core/src")),

@@ -17,7 +17,7 @@ UNCUT = ("deepseek_v32", "glm_moe_dsa", "olmoe")
 GRID = [[1, 4, 4]]
 
 
-def judged(sources, scratch):
+def judged(sources, scratch, trained=()):
     """Return for each case what transformers and Megatron compute, and what Megatron saves."""
     jobs, results = {}, {}
     for case, source in sources.items():
@@ -28,10 +28,12 @@ def judged(sources, scratch):
         degrees |= {"ep": 2} if any(".experts." in name for name in weights) else {}
         result = ray_reshard.convert(source, folder / "load", to="megatron", **degrees)
         job = jobs[case] = {name: folder / name for name in ("load", "distributed", "logits")}
+        job |= {"trained": folder / "trained"} if case in trained else {}
         flags = shlex.split(result.advice.partition("flags: ")[2])
         job |= {"flags": flags, "tokens": TOKENS, "model_type": config["model_type"]}
         if tower := {n[7:]: weights[n].shape for n in weights if n.startswith("visual.")}:
-            job["visual"] = tower
+            live = transformers.AutoModel.from_pretrained(source).visual.state_dict()
+            job["visual"] = {name: tower[name] for name in live}
         elif "vision_config" in config:
             job |= {"vision_config": config["vision_config"], "image": folder / "image"}
         expected = computed(source, job.get("image"))

@@ -80,6 +80,10 @@ def deepspeed_run(
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)
     if load:
         engine.load_checkpoint(str(load))
+    return _deepspeed_losses(engine, model, save, save_at)
+
+
+def _deepspeed_losses(engine, model, save, save_at):
     losses = {}
     for step in range(engine.global_steps, STEPS):
         if step == save_at:
@@ -90,6 +94,47 @@ def deepspeed_run(
         engine.step()
         losses[step] = loss.item()
     return losses
+
+
+def deepspeed_client_state(load, save, key):
+    """Load a universal checkpoint, and save it as ZeRO does, with one entry of the client's."""
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    model = _fresh(load, resumes=True)
+    settings = {
+        "train_micro_batch_size_per_gpu": 2,
+        "zero_optimization": {"stage": 1, "reduce_bucket_size": 50_000},
+        "checkpoint": {"load_universal": True},
+    }
+    engine, *_ = deepspeed.initialize(model=model, optimizer=_adam(model, 0.1, 1), config=settings)
+    _, client = engine.load_checkpoint(str(load))
+    engine.save_checkpoint(str(save), client_state={key: client[key]})
+
+
+def deepspeed_muon_run(config, stage, load=None, save=None, after_loading="", zero=None):
+    """DeepSpeed builds its own Muon and Adam. `after_loading` is the code that we print for it."""
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    torch.compiler.set_stance("force_eager")
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    model, rate = _fresh(config, bool(load)), 50 if load else 1
+    rates = {"muon_lr": 0.02 * rate, "adam_lr": 0.01 * rate, "weight_decay": 0.1}
+    buckets = {"reduce_bucket_size": 50_000, "allgather_bucket_size": 50_000}
+    settings = {
+        "train_micro_batch_size_per_gpu": 2,
+        "gradient_clipping": 0.0,
+        "zero_optimization": {"stage": stage, "reduce_scatter": False, **buckets, **(zero or {})},
+        "optimizer": {"type": "Muon", "params": rates | {"torch_adam": True, "eps": 1e-8}},
+        "checkpoint": {"load_universal": bool(load)},
+    }
+    engine, *_ = deepspeed.initialize(model=model, config=settings)
+    if load:
+        engine.load_checkpoint(str(load))
+        exec(after_loading, {"torch": torch, "engine": engine, "folder": load})
+    return _deepspeed_losses(engine, model, save, SAVED_AT if save else None)
 
 
 def fsdp_run(config, load=None, save=None, save_at=None, groups=2, straight=False):

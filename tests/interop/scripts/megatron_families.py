@@ -2,7 +2,7 @@
 
 Each job builds a model from the trainer's `flags`, with the layers that Megatron-Bridge has for
 its `model_type`. It loads `load`, saves the model to `distributed`, and saves to `logits` what it
-computes from `tokens` and `image`.
+computes from `tokens` and `image`. With `trained`, it saves an optimizer's state there too.
 """
 
 import contextlib
@@ -20,6 +20,8 @@ import megatron_trainer  # It sets the environment that the rest reads.
 import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer.module import MegatronModule
 from megatron.training import argument_utils, arguments
@@ -33,6 +35,7 @@ from megatron_stand_ins import (
 
 megatron_trainer.without_a_gpu()
 megatron_trainer.without_transformer_engine()
+megatron_trainer.with_the_adam_of_torch()
 install()
 
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs  # noqa: E402
@@ -157,6 +160,26 @@ def computed(model, job):
     return results
 
 
+def save_with_optimizer(model, args, folder):
+    """Save one state of the distributed optimizer twice, in each of the trainer's formats."""
+    groups = ProcessGroupCollection.use_mpu_process_groups()
+    sharing = DistributedDataParallelConfig(use_distributed_optimizer=True)
+    wrapped = DistributedDataParallel(model.config, sharing, model)
+    settings = OptimizerConfig(lr=0.0, min_lr=0.0, use_distributed_optimizer=True)
+    optimizer = get_megatron_optimizer(settings, [wrapped], pg_collection=groups)
+    megatron_trainer.invent_gradients(optimizer)
+    args.moe_grouped_gemm = False  # Without Transformer Engine, each expert is a module.
+    for form in ("dp_reshardable", "fully_reshardable"):
+        content = {"distrib_optim_sharding_type": form, "chained_optim_avoid_prefix": True}
+        state = sharded_state(model, content)
+        metadata = content | {"dp_cp_group": groups.dp_cp}
+        state["optimizer"] = optimizer.sharded_state_dict(state, metadata=metadata)
+        (step := Path(folder, form)).mkdir(parents=True, exist_ok=True)
+        dist.barrier()
+        state |= {"args": args, "checkpoint_version": 3.1, "iteration": 1}
+        dist_checkpointing.save(state, str(step), content_metadata=content)
+
+
 def run(job):
     args = parsed(job["flags"])
     model, source = build(job, args), f"{job['load']}/release"
@@ -170,6 +193,8 @@ def run(job):
     common = {"args": args, "checkpoint_version": 3.0, "iteration": 7}
     dist.barrier()
     dist_checkpointing.save(common | sharded_state(model, {}), str(step))
+    if "trained" in job:
+        save_with_optimizer(model, args, job["trained"])
     results = computed(model, job)
     if dist.get_rank() == 0:
         torch.save(results, job["logits"])

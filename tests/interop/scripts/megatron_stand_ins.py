@@ -74,6 +74,8 @@ class TELayerNormColumnParallelLinear(tensor_parallel.ColumnParallelLinear):
     def __init__(self, input_size, *args, **options):
         super().__init__(input_size, *args, **options)
         self.layer_norm_weight, self.layer_norm_bias = norm_weights(self.config, input_size)
+        for name in ("weight", "bias"):  # Transformer Engine registers the norm first.
+            self._parameters[name] = self._parameters.pop(name, None)
 
     def forward(self, x):
         weights = (self.layer_norm_weight, self.layer_norm_bias)

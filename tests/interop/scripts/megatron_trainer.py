@@ -5,22 +5,31 @@ parses, builds, loads, takes steps `until` an iteration, and saves at `save_at`.
 saves that state there too, as fully_reshardable. The losses go to the file `losses`.
 """
 
+# ruff: noqa: E402
 import contextlib
 import json
 import os
 import sys
 import tempfile
+from importlib import import_module
 from pathlib import Path
 from unittest import mock
 
 os.environ.update(CUDA_DEVICE_MAX_CONNECTIONS="1", TORCHDYNAMO_DISABLE="1", GLOO_SOCKET_IFNAME="lo")
 
+import emerging_optimizers.soap
 import torch
 import torch.distributed as dist
+
+# Megatron knows this module by the name that it has after release 0.3. Muon does not use it.
+sys.modules["emerging_optimizers.legacy_soap"] = emerging_optimizers.soap
+
 from megatron.core.distributed import finalize_model_grads
+from megatron.core.distributed.fsdp.src.megatron_fsdp import param_and_grad_buffer
 from megatron.core.enums import ModelType
 from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
 from megatron.core.models.common.embeddings.yarn_rotary_pos_embedding import YarnRotaryEmbedding
+from megatron.core.optimizer.cpu_offloading import HybridDeviceOptimizer
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.process_groups_config import ProcessGroupCollection
@@ -37,6 +46,7 @@ from megatron.training import (
     initialize,
     training,
 )
+from torch.distributed.device_mesh import DeviceMesh
 
 
 def on_the_cpu(make):
@@ -97,6 +107,8 @@ def with_the_adam_of_torch():
         put(self, weight, tensors | {"step": get(self, weight)["step"]})
 
     def describe_before_any_step(self):
+        if isinstance(self.optimizer, HybridDeviceOptimizer) and not self.optimizer.state:
+            self.optimizer.dummy_step()
         for weight in () if self.optimizer.state else self.get_parameters():
             zeros = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
             self.optimizer.state[weight] = zeros | {"step": torch.zeros(())}
@@ -107,6 +119,45 @@ def with_the_adam_of_torch():
     }
     kind._set_main_param_and_optimizer_states = put_all_but_the_step
     kind.state_dict = describe_before_any_step
+
+
+def with_weights_that_are_offloaded_already():
+    """The precision-aware optimizer needs Transformer Engine, unless it offloads to the CPU."""
+    split = HybridDeviceOptimizer._get_sub_optimizer_param_groups
+
+    def split_with_copies(self, fraction):
+        on_cpu, on_gpu, _, _, precise = split(self, fraction)
+        return on_cpu, on_gpu, dict(precise), {v: k for k, v in precise.items()}, precise
+
+    HybridDeviceOptimizer._get_sub_optimizer_param_groups = split_with_copies
+
+
+def with_megatron_fsdp():
+    """It names the device in its own code, and leaves the choice of streams to CUDA."""
+
+    class TorchOnTheCpu:
+        def __getattr__(self, name):
+            return (lambda *_: torch.device("cpu")) if name == "device" else getattr(torch, name)
+
+    del os.environ["CUDA_DEVICE_MAX_CONNECTIONS"]
+    for name in ("mcore_adapter_v1", "src.megatron_fsdp.megatron_fsdp"):
+        import_module(f"megatron.core.distributed.fsdp.{name}").torch = TorchOnTheCpu()
+    prepare = param_and_grad_buffer.gradient_reduce_preprocessing
+    # gloo cannot multiply while it reduces, and for a group of one nothing asks it to.
+    param_and_grad_buffer.gradient_reduce_preprocessing = lambda *args, **_: prepare(*args, 1)
+    describe = DistributedOptimizer.sharded_param_state_fsdp_dtensor
+
+    def describe_every_weight(self, is_loading=False):
+        """Unlike the trainer's usual Adam, torch's has no state where a rank's shard is empty."""
+        state, step = self.optimizer.state, next(iter(self.optimizer.state.values()))["step"]
+        for weight in (w for group in self.optimizer.param_groups for w in group["params"]):
+            zeros = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
+            state[weight] = state.pop(weight, {"step": step} | zeros)
+        return describe(self, is_loading)
+
+    DistributedOptimizer.sharded_param_state_fsdp_dtensor = describe_every_weight
+    from_group = DeviceMesh.from_group
+    DeviceMesh.from_group = lambda group, device_type, **rest: from_group(group, "cpu", **rest)
 
 
 def set_up(ranks):
@@ -171,6 +222,8 @@ def save(job, iteration, *trained):
 def run(rank, store, job):
     ranks, sys.argv[1:] = job["ranks"], job["flags"]
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_RANK="0")
+    if "--use-megatron-fsdp" in job["flags"]:
+        with_megatron_fsdp()
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=ranks)
     trained = set_up(ranks)
     state, losses = global_vars.get_train_state(), {}
@@ -196,6 +249,7 @@ if __name__ == "__main__":
     without_a_gpu()
     without_transformer_engine()
     with_the_adam_of_torch()
+    with_weights_that_are_offloaded_already()
     for job in json.loads(Path(sys.argv[1]).read_text()):
         with tempfile.TemporaryDirectory() as scratch:
             given = (f"{scratch}/store", job)
