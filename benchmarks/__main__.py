@@ -16,6 +16,7 @@ BENCHMARKS = [
     "computing",
     "experts",
     "merging",
+    "stats",
     "perplexity",
     "safety_cost",
     "memory",

@@ -14,10 +14,12 @@ if TYPE_CHECKING:
     from ray_reshard.api.models import Models, models
     from ray_reshard.api.open import OpenCheckpoint, open
     from ray_reshard.api.plan import Plan, plan
+    from ray_reshard.api.stats import stats
     from ray_reshard.api.verify import Verification, clean, verify
     from ray_reshard.core.errors import ReshardError
     from ray_reshard.jobs.report import RunReport
     from ray_reshard.jobs.run import run
+    from ray_reshard.report.statistics import Stats
     from ray_reshard.target.conversion import Report
 
 __version__ = "0.1.0"
@@ -32,6 +34,7 @@ __all__ = [
     "Report",
     "ReshardError",
     "RunReport",
+    "Stats",
     "Verification",
     "average",
     "clean",
@@ -46,6 +49,7 @@ __all__ = [
     "open",
     "plan",
     "run",
+    "stats",
     "verify",
 ]
 
@@ -60,6 +64,7 @@ _MODULES = {
     "Report": "target.conversion",
     "ReshardError": "core.errors",
     "RunReport": "jobs.report",
+    "Stats": "report.statistics",
     "Verification": "api.verify",
     "average": "api.convert",
     "clean": "api.verify",

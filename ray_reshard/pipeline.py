@@ -110,10 +110,12 @@ def _imported(
 
 
 @without_collection()
-def open_source(src: PathOrUrl | State, options: Options, *, predict: bool = True) -> Checkpoint:
+def open_source(
+    src: PathOrUrl | State, options: Options, *, predict: bool = True, optimizer: bool = False
+) -> Checkpoint:
     """Only read, for the commands that show a source as it is stored."""
     (src,) = listed([src])
-    source = read(src, options, request_of(options).family, predict=predict)
+    source = read(src, options, request_of(options).family, predict=predict, optimizer=optimizer)
     if source.components and not source.tensors:
         from ray_reshard.stages.components import flattened
 

@@ -22,7 +22,7 @@ from ray_reshard.storage.urls import PathOrUrl, StorageOptions
 class Difference:
     """How one tensor differs between two checkpoints.
 
-    The last three fields are None unless elements were compared and found to differ.
+    The last five fields are None unless elements were compared and found to differ.
     """
 
     tensor: str
@@ -31,6 +31,8 @@ class Difference:
     elements: int | None = None
     first_index: tuple[int, ...] | None = None
     largest_difference: float | None = None
+    nan_only_in_a: int | None = None
+    nan_only_in_b: int | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -137,7 +139,7 @@ def _difference(
     if a.shape != b.shape:
         description = f"shape {list(a.shape)} against {list(b.shape)}"
         return Difference(tensor=name, kind="shape", description=description)
-    values = None if mismatch is None else _of_values(name, a, mismatch)
+    values = None if mismatch is None else _of_values(name, a, mismatch, (first.url, second.url))
     if a.dtype == b.dtype or tolerance is not None:
         return values
     description = f"dtype {a.dtype} against {b.dtype}"
@@ -146,13 +148,20 @@ def _difference(
     return replace(values, kind="dtype", description=f"{description}; {values.description}")
 
 
-def _of_values(name: str, tensor: Tensor, mismatch: Mismatch) -> Difference:
+def _of_values(name: str, tensor: Tensor, mismatch: Mismatch, urls: tuple[str, str]) -> Difference:
+    nans = "".join(
+        f"; {count:,} {'is' if count == 1 else 'are'} NaN only in {url}"
+        for count, url in zip(mismatch.nans, urls, strict=True)
+        if count
+    )
     return Difference(
         tensor=name,
         kind="values",
         description=f"{mismatch.count:,} of {tensor.size:,} elements differ, the first at "
-        f"{list(mismatch.first_index)}; the largest difference is {mismatch.largest:.6g}",
+        f"{list(mismatch.first_index)}; the largest difference is {mismatch.largest:.6g}{nans}",
         elements=mismatch.count,
         first_index=mismatch.first_index,
         largest_difference=mismatch.largest,
+        nan_only_in_a=mismatch.nans[0],
+        nan_only_in_b=mismatch.nans[1],
     )

@@ -14,6 +14,7 @@ from ray_reshard.core.errors import ReshardError, UsageError
 _COMMANDS = {
     **dict.fromkeys(("convert", "average", "merge", "plan"), "convert"),
     "inspect": "inspect",
+    "stats": "stats",
     **dict.fromkeys(("diff", "verify", "clean"), "verify"),
     **dict.fromkeys(("layouts", "models"), "inspect"),
     "run": "run",

@@ -1,5 +1,6 @@
 """The commands that check or tidy a result: `verify`, `clean` and `diff`."""
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -9,10 +10,12 @@ from ray_reshard.cli.output import echo, echo_json, importing
 from ray_reshard.core.units import counted, format_size
 
 if TYPE_CHECKING:
+    from ray_reshard.api.diff import Difference
     from ray_reshard.target.verify import Damage
 
 
 _MOST_LINES = 50
+_LEAST_TO_FOLD = 5
 
 
 @click.command(
@@ -104,7 +107,26 @@ def diff_command(as_json: bool, **arguments: Any) -> None:
         how = "bit for bit" if exact else "within the tolerance"
         echo(f"Equal {how}: {tensors}, {format_size(result.bytes)}.")
     else:
-        for difference in result.differences:
-            echo(f"{difference.tensor}: {difference.description}")
+        echo("\n".join(_lines_of(result.differences)))
         echo(f"Different: {len(result.differences):,} of {tensors}.")
     raise click.exceptions.Exit(0 if result.equal else 1)
+
+
+def _lines_of(differences: "list[Difference]") -> Iterator[str]:
+    """Many names that each side has under another prefix share a line."""
+    from ray_reshard.report.folding import prefix_pairs
+
+    in_a, in_b = (
+        {each.tensor: each.description for each in differences if each.kind == kind}
+        for kind in ("only_in_a", "only_in_b")
+    )
+    shown = set[str]()
+    for (a, b), pairs in prefix_pairs(in_a, in_b).items():
+        if len(pairs) >= _LEAST_TO_FOLD:
+            shown.update(pairs, pairs.values())
+            one, other = next(iter(pairs.items()))
+            yield (
+                f"{len(pairs):,} names differ only by a prefix, and were not compared: '{a}*' is "
+                f"{in_a[one]}, and '{b}*' {in_b[other]}. One pair is {one} and {other}."
+            )
+    yield from (f"{d.tensor}: {d.description}" for d in differences if d.tensor not in shown)

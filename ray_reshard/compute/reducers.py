@@ -12,14 +12,12 @@ import numpy as np
 from ray_reshard.core.arrays import Array, Shape, Tile
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.computed import FLOAT32, Identity, Input, Reducer, as_matrix, reduce
-from ray_reshard.core.dtypes import BY_NAME
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.kernels import reductions
 from ray_reshard.kernels.floats import FLOAT64
 from ray_reshard.kernels.quantized import block_maxima
 
 Pairs = tuple[tuple[int, int | None], ...]
-_COUNT = BY_NAME["int64"]
 
 
 def as_float32(tensor: Tensor) -> Input:
@@ -30,12 +28,6 @@ def largest_magnitude(checkpoint: Checkpoint, members: Mapping[str, Tensor]) -> 
     """Return one float32, which is NaN if any value is."""
     each = [(name, [as_float32(tensor)]) for name, tensor in members.items()]
     return reduce(checkpoint, LargestMagnitude(), each, ((1, 1), FLOAT32))
-
-
-def counts(checkpoint: Checkpoint, members: Mapping[str, Tensor]) -> Tensor:
-    """Return the numbers of zeros, infinities and NaNs, as a row of int64."""
-    each = [(name, [as_float32(tensor)]) for name, tensor in members.items()]
-    return reduce(checkpoint, Counts(), each, ((1, 3), _COUNT))
 
 
 def sums_of_products(
@@ -55,7 +47,6 @@ class LargestMagnitude(Reducer):
     """The total is its bits, which are ordered as it is, with NaN last."""
 
     takes_narrow_floats = True
-    merge = np.maximum
 
     @property
     def identity(self) -> Identity:
@@ -64,26 +55,15 @@ class LargestMagnitude(Reducer):
     def start(self) -> Array:
         return np.zeros((1, 1), np.uint32)
 
+    def merge(self, one: Array, other: Array) -> Array:
+        return np.where(one > other, one, other)
+
     def __call__(self, origin: Shape, inputs: Sequence[Tile], out: Sequence[Tile]) -> None:
         largest = block_maxima(inputs[0], inputs[0].shape).view(np.uint32)
         np.maximum(out[0].bits, largest, out=out[0].bits)
 
     def finish(self, total: Array) -> Tile:
         return Tile(total, FLOAT32)
-
-
-class Counts(Reducer):
-    takes_narrow_floats = True
-
-    @property
-    def identity(self) -> Identity:
-        return "counts", 1
-
-    def start(self) -> Array:
-        return np.zeros((1, 3), np.int64)
-
-    def __call__(self, origin: Shape, inputs: Sequence[Tile], out: Sequence[Tile]) -> None:
-        reductions.count_kinds(out[0].array, inputs[0])
 
 
 @dataclass(frozen=True, slots=True)

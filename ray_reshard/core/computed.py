@@ -104,7 +104,10 @@ class Reducer(Kernel):
     """
 
     __slots__ = ()
-    merge: ClassVar[np.ufunc] = np.add
+
+    def merge(self, one: Array, other: Array) -> Array:
+        total: Array = one + other
+        return total
 
     @abstractmethod
     def start(self) -> Array:

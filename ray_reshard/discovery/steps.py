@@ -10,6 +10,7 @@ from typing import TypeVar
 from ray_reshard.core.errors import DamagedCheckpointError, UnsupportedError, some_names
 from ray_reshard.discovery.file_kinds import (
     TRACKER,
+    WHOLE_FILES,
     is_weights,
     likely_step,
     series_of,
@@ -73,6 +74,21 @@ def saved_in(folder: Folder) -> dict[int, list[str]]:
         if text.isdecimal() and int(text) in steps:
             return {step: names for step, names in steps.items() if step <= int(text)}
     return steps
+
+
+def saved_beside_model(folder: Folder) -> dict[int, list[str]]:
+    """A model has subfolders of its own, so only those that a trainer has named count as steps."""
+    names = filter(_TRAINERS_STEP.fullmatch, folder.folders)
+    return by_step(folder.url, {name: likely_step(name) for name in names})
+
+
+def files_of_steps(folder: Folder) -> dict[int, list[str]]:
+    """Return the files of a run that saves each step as one file."""
+    stated = {file.name: stated_step(file.name) for _, file in folder.matching(WHOLE_FILES)}
+    names = [name for name, step in stated.items() if step is not None]
+    if not 1 < len({stated[name] for name in names}) == len(names):
+        return {}
+    return by_step(folder.url, stated)
 
 
 def latest_whole(url: str, steps: Mapping[int, list[str]], read: Callable[[list[str]], R]) -> R:

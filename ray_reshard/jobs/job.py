@@ -7,7 +7,7 @@ import os
 import posixpath
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated, Any, Literal
 
@@ -48,6 +48,9 @@ class TargetSpec(Options, frozen=True, kw_only=True):
     """A folder to write, and the options of convert that hold for it alone."""
 
     path: Location
+    stats: Annotated[
+        bool, msgspec.Meta(description="Write the step's statistics to the file at 'path'.")
+    ] = False
 
 
 class JobSpec(Options, frozen=True, kw_only=True):
@@ -70,9 +73,10 @@ class JobTarget:
     place: int
     path: str
     options: Options
+    stats: bool = False
 
     def at(self, step: SavedStep) -> "JobTarget":
-        return JobTarget(self.place, step.fill(self.path), self.options.with_paths(step.fill))
+        return replace(self, path=step.fill(self.path), options=self.options.with_paths(step.fill))
 
     @property
     def options_hash(self) -> str:
@@ -141,7 +145,21 @@ def _target(
     keys = Options.__struct_fields__
     options = Options(**{key: getattr(target if key in written else job, key) for key in keys})
     _refuse_meaningless(options)
+    if target.stats:
+        options = _of_stats(options, place, written).with_paths(partial(_from, folder))
+        return JobTarget(place, _from(folder, target.path), options, stats=True)
     return JobTarget(place, _from(folder, target.path), options.with_paths(partial(_from, folder)))
+
+
+def _of_stats(options: Options, place: int, written: dict[str, Any]) -> Options:
+    """The job's other options are meant for its other targets."""
+    used = {name for name, option in DECLARED.items() if option.group in ("Source", "Running")}
+    used |= {"include", "exclude", "target_storage"}
+    if "base" not in written and (options.method or options.is_against_base):
+        used.remove("base")
+    if idle := sorted(written.keys() - used - {"path", "stats"}):
+        raise UsageError(f"targets[{place}] has 'stats', which has no use for {some_names(idle)}.")
+    return Options(**{name: getattr(options, name) for name in used})
 
 
 def _refuse_meaningless(options: Options) -> None:

@@ -116,10 +116,12 @@ class Runner:
         return steps[::-1] if select == "latest" else steps
 
     def _bring_up_to_date(self, step: SavedStep, target: JobTarget) -> Status:
+        is_scanned = False
         try:
             with retries.retrying_for(target.options.retry_for):
                 record = self._record(step, target)
-                stays = self._stays(target, record)
+                is_scanned = target.stats and self._scan(step, target, record)
+                stays = target.stats or self._stays(target, record)
             done = None if stays else self._convert(step, target, record)
         except LaterStepError as error:
             log_event("message", str(error), logging.WARNING)
@@ -127,7 +129,7 @@ class Runner:
         except Exception as error:
             outcome = self._outcome_of(error, step, target)
         else:
-            outcome = self._outcome("skipped", step, target)
+            outcome = self._outcome("converted" if is_scanned else "skipped", step, target)
             if done is not None and not done.already_done:
                 done = replace(done, source=public_url(done.source), target=public_url(done.target))
                 outcome = replace(outcome, status="converted", conversion=done)
@@ -179,6 +181,13 @@ class Runner:
             job_options=self._stamp(target),
             job=record,
         )
+
+    def _scan(self, step: SavedStep, target: JobTarget, record: JobRecord) -> bool:
+        from ray_reshard.jobs.statistics import write_stats
+
+        self._cluster.join(target.options.ray)
+        progress = partial(self._progress, step, target)
+        return write_stats(step.fill(self._job.source), record, target, progress)
 
     def _stamp(self, target: JobTarget) -> str:
         stamp = target.options_hash + f"/{self._job.average}" * (self._job.average > 1)

@@ -116,6 +116,11 @@ def widening(dtype: DType) -> Callable[[Scalar], Scalar]:
     return widening_from(FORMATS[dtype.name])
 
 
+def exactly(dtype: DType) -> Callable[[Scalar], Scalar]:
+    """Return `widening`, but for float64, which stays what it is."""
+    return inlined(lambda value: value) if dtype == FLOAT64 else widening(dtype)
+
+
 @inlined
 def _widen_power_of_two(code: Scalar) -> Scalar:
     bits = larger(u32(code << MANTISSA), u32(1 << MANTISSA - 1))

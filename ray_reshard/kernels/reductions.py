@@ -1,12 +1,12 @@
 """Folding a matrix into totals that do not depend on how it was cut, or on the processor."""
 
-from fractions import Fraction
+import math
 
 import numpy as np
 
 from ray_reshard.core.arrays import Array, Tile
 from ray_reshard.core.dtypes import DType
-from ray_reshard.kernels.floats import INFINITY, magnitude, smaller, widening
+from ray_reshard.kernels.floats import larger, smaller, widening
 from ray_reshard.kernels.loops import (
     Loop,
     Matrix,
@@ -16,7 +16,6 @@ from ray_reshard.kernels.loops import (
     bits_of,
     compiled,
     f64,
-    i32,
     inlined,
     require_shapes,
     row,
@@ -24,38 +23,10 @@ from ray_reshard.kernels.loops import (
 
 RUN = 1024
 """So many products are added as float64, in a fixed order, before they join an exact sum."""
-DIGITS = 24
+DIGITS = 68
 """An exact sum has so many digits, each worth 2**32 of the one before, with room to carry."""
-# The lowest bit of a float64 whose value is the least product of two float32.
-_LOWEST_BIT = -350
+_LOWEST_BIT = -1074
 HISTOGRAM_BITS = 16
-
-
-def count_kinds(counts: Array, values: Tile) -> None:
-    """Add the numbers of zeros, infinities and NaNs to a row of three counts."""
-    require_shapes((1, 3), counts)
-    _count_kinds(values.dtype)(values.bits, counts)
-
-
-@compiled
-def _count_kinds(dtype: DType) -> Loop:
-    widen = widening(dtype)
-
-    def loop(values: Matrix, counts: Matrix) -> Scalar:
-        zeros = infinities = nans = 0
-        for i in range(values.rows):
-            bits = row(values, i)
-            for j in range(values.columns):
-                size = magnitude(widen(bits[j]))
-                zeros += size == 0
-                infinities += size == INFINITY
-                nans += size > INFINITY
-        counts.data[0] += zeros
-        counts.data[1] += infinities
-        counts.data[2] += nans
-        return 0
-
-    return loop
 
 
 def add_products(digits: Array, first: Tile, second: Tile | None) -> None:
@@ -92,9 +63,9 @@ def _add_products(first: DType, second: DType, is_pair: bool) -> Loop:
 
 @inlined
 def add_run(digits: Row, terms: Row, count: int) -> None:
-    """Add up to `RUN` float64 to an exact sum. `terms` has room for `RUN`, and is overwritten.
+    """Add up to `RUN` float64 to an exact sum. `terms` is overwritten.
 
-    They are summed in a tree of fixed shape. Zeros fill it, and change no sum.
+    They are summed in a tree of fixed shape, which zeros fill to 16, 128 or `RUN` terms.
     """
     if count > 128:
         _fold(terms, count, 128)
@@ -120,8 +91,10 @@ def _add_exactly(digits: Row, value: Scalar) -> None:
     if value == 0:
         return
     bits = np.int64(bits_of(value))
-    fraction, sign = bits & (1 << 52) - 1 | 1 << 52, -1 if value < 0 else 1
-    place, shift = divmod(i32(bits >> 52 & 0x7FF) - 1075 - _LOWEST_BIT, 32)
+    exponent, sign = bits >> 52 & 0x7FF, -1 if value < 0 else 1
+    fraction = bits & (1 << 52) - 1 | (1 << 52 if exponent else 0)
+    lowest = larger(exponent, 1) - 1
+    place, shift = lowest >> 5, lowest & 31
     digits[place] += sign * (fraction << shift & 0xFFFF_FFFF)
     digits[place + 1] += sign * (fraction >> 32 - shift & 0xFFFF_FFFF)
     digits[place + 2] += sign * (fraction >> 32 - shift >> 32)
@@ -129,5 +102,8 @@ def _add_exactly(digits: Row, value: Scalar) -> None:
 
 def value_of_sum(digits: Array) -> float:
     """Return the float64 nearest to an exact sum."""
-    whole = sum(digit << 32 * place for place, digit in enumerate(digits.tolist()))
-    return float(Fraction(whole, 1 << -_LOWEST_BIT))
+    whole: int = sum(digit << 32 * place for place, digit in enumerate(digits.tolist()) if digit)
+    try:
+        return whole / (1 << -_LOWEST_BIT)
+    except OverflowError:
+        return math.inf if whole > 0 else -math.inf

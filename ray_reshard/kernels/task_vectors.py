@@ -3,7 +3,7 @@
 Each takes a tile of the base and one of every model. Differences are float32.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
@@ -12,15 +12,14 @@ from ray_reshard.core.arrays import Array, Shape, Tile
 from ray_reshard.core.dtypes import DType
 from ray_reshard.kernels.casts import widened
 from ray_reshard.kernels.floats import (
-    FLOAT64,
     INFINITY,
+    exactly,
     for_loop,
     larger,
     largest_that_fits,
     magnitude,
     narrowing,
     smaller,
-    widening,
 )
 from ray_reshard.kernels.loops import (
     Loop,
@@ -81,10 +80,6 @@ def _of_one_dtype(tiles: Sequence[Tile]) -> tuple[DType, list[Array]]:
     return tiles[0].dtype, [for_loop(*tile) for tile in tiles]
 
 
-def _exactly(dtype: DType) -> Callable[[Scalar], Scalar]:
-    return inlined(lambda value: value) if dtype == FLOAT64 else widening(dtype)
-
-
 @inlined
 def _difference(value: Scalar, base: Scalar) -> Scalar:
     """An infinity that both have, as a mask of attention does, has not changed."""
@@ -112,7 +107,7 @@ def _draw(key: Scalar, column: Scalar) -> Scalar:
 
 @compiled
 def _add_to_base(first: DType, other: DType, result: DType, keeps: Keeping, signs: Signs) -> Loop:
-    widen_base, widen, narrow = _exactly(first), _exactly(other), narrowing(result)
+    widen_base, widen, narrow = exactly(first), exactly(other), narrowing(result)
     trims, drops = keeps == "largest", keeps == "random"
     elects, divides = signs != "any", signs == "elected mean"
     used = _END if elects else _RISE
@@ -192,7 +187,7 @@ def count_changes(counts: Array, base: Tile, model: Tile, upper: int | None) -> 
 
 @compiled
 def _count_changes(first: DType, other: DType, by_upper: bool) -> Loop:
-    widen_base, widen = _exactly(first), _exactly(other)
+    widen_base, widen = exactly(first), exactly(other)
 
     def loop(base: Matrix, model: Matrix, upper: int, counts: Matrix, room: Matrix) -> Scalar:
         sizes, found = row(room, 0), row(room, 1)
@@ -232,7 +227,7 @@ def add_magnitudes(
 
 @compiled
 def _add_magnitudes(first: DType, other: DType) -> Loop:
-    widen_base, widen = _exactly(first), _exactly(other)
+    widen_base, widen = exactly(first), exactly(other)
 
     def loop(
         base: Matrix,

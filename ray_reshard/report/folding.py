@@ -2,8 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping
-from itertools import groupby
+from collections.abc import Collection, Hashable, Iterator, Mapping
+from itertools import groupby, islice
 from typing import TypeVar
 
 K = TypeVar("K", bound=Hashable)
@@ -23,6 +23,34 @@ def folded(kinds: Mapping[str, K]) -> Iterator[tuple[str, K]]:
         for columns in _products(rows):
             numbers = (*map(_ranges, columns), "")
             yield "".join(map(str.__add__, texts, numbers)), kind
+
+
+def without_numbers(name: str) -> tuple[str, ...]:
+    """Return what the names that are folded together have in common."""
+    return tuple(_NUMBER.split(name)[::2])
+
+
+def layer_of(name: str) -> str:
+    """Return a name up to its first number, or all of it."""
+    return name[: match.end()] if (match := _NUMBER.search(name)) else name
+
+
+def prefix_pairs(
+    first: Collection[str], second: Collection[str]
+) -> dict[tuple[str, str], dict[str, str]]:
+    """Pair the names of two lists that end alike, by the two prefixes in which they differ."""
+    ends = {name[at:]: name for name in second for at in _starts(name)}
+    pairs = defaultdict[tuple[str, str], dict[str, str]](dict)
+    for name in first:
+        if (at := next((at for at in _starts(name) if name[at:] in ends), None)) is not None:
+            other = ends[name[at:]]
+            pairs[name[:at], other.removesuffix(name[at:])][name] = other
+    return pairs
+
+
+def _starts(name: str) -> list[int]:
+    """Return where its first parts begin. No prefix has more of them."""
+    return [0, *(match.end() for match in islice(re.finditer(r"[./]", name), 8))]
 
 
 def _products(rows: list[_Numbers]) -> list[tuple[_Numbers, ...]]:

@@ -1,11 +1,8 @@
 """One self-contained page that draws a plan, for `plan --html`."""
 
-import base64
-import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from importlib.resources import files
 from string import Template
 from typing import Any
 
@@ -16,6 +13,7 @@ from ray_reshard.core.arrays import Ints
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.units import counted, format_size
 from ray_reshard.planner.segments import overlaps
+from ray_reshard.report.assets import asset, digest
 from ray_reshard.report.explain import Explanation, explain_group, rank_list, step_row
 from ray_reshard.report.groups import Change, group_tensors
 from ray_reshard.sharding.arrangement import Arrangement
@@ -45,23 +43,15 @@ def render(source: Checkpoint, arrangement: Arrangement, totals: Mapping[str, in
         "traffic": asdict(traffic(changes, source_ranks, arrangement.mesh.size)),
         "groups": [_card(*pair) for pair in explained],
     }
-    style, script = _asset("page.css"), _asset("page.js")
-    return Template(_asset("page.html")).substitute(
+    style, script = asset("page.css"), asset("page.js")
+    return Template(asset("page.html")).substitute(
         style=style,
         script=script,
-        style_hash=_digest(style),
-        script_hash=_digest(script),
+        style_hash=digest(style),
+        script_hash=digest(script),
         # With no "<" in the data, no name can end its script element or open a comment.
         data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
     )
-
-
-def _asset(name: str) -> str:
-    return (files("ray_reshard.report") / name).read_text(encoding="utf-8")
-
-
-def _digest(text: str) -> str:
-    return base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
 
 
 def _total(key: str, value: int) -> tuple[str, str]:

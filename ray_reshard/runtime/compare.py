@@ -45,12 +45,15 @@ class Mismatch:
     first_index: Shape
     largest: float
     """The largest absolute difference: infinite if only one side is a number."""
+    nans: tuple[int, int]
+    """For each side, how many elements are NaN there alone."""
 
     def __add__(self, other: "Mismatch") -> "Mismatch":
         return Mismatch(
             self.count + other.count,
             min(self.first_index, other.first_index),
             max(self.largest, other.largest),
+            (self.nans[0] + other.nans[0], self.nans[1] + other.nans[1]),
         )
 
 
@@ -214,7 +217,8 @@ def _mismatches(
             continue
         with np.errstate(all="ignore"):
             a, b = _as_numbers(a[suspects], dtype_a), _as_numbers(b[suspects], dtype_b)
-            same = (a == b) | (np.isnan(a) & np.isnan(b))
+            is_nan = np.isnan(a), np.isnan(b)
+            same = (a == b) | (is_nan[0] & is_nan[1])
             distance = np.where(same, 0, np.nan_to_num(np.abs(a - b), nan=np.inf, posinf=np.inf))
             if tolerance is not None:
                 close = distance <= tolerance.atol + tolerance.rtol * np.abs(b)
@@ -224,7 +228,8 @@ def _mismatches(
         if len(suspects):
             inside = np.unravel_index(start + suspects[0], chunk.box.shape)
             index = tuple(int(i) + at for i, at in zip(inside, chunk.box.start, strict=True))
-            yield Mismatch(len(suspects), index, float(distance.max()))
+            in_a, in_b = (int(np.count_nonzero(side & ~same)) for side in is_nan)
+            yield Mismatch(len(suspects), index, float(distance.max()), (in_a, in_b))
 
 
 def _as_numbers(bits: Array, dtype: DType) -> Array:

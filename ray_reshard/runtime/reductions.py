@@ -1,12 +1,13 @@
 """Finding the reductions that a target relies on, before its tasks run."""
 
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
 import numpy as np
 
-from ray_reshard.core.arrays import Array
+from ray_reshard.core.arrays import Array, Ints
 from ray_reshard.core.computed import Reduction, UnfitValuesError
 from ray_reshard.core.errors import DamagedCheckpointError
 from ray_reshard.core.sources import MemorySource, Source
@@ -15,6 +16,7 @@ from ray_reshard.planner.reductions import Level, fill_of, in_levels
 from ray_reshard.planner.tasks import Planner, Task
 from ray_reshard.runtime.decompression import DecodedChunks
 from ray_reshard.runtime.filling import Filler
+from ray_reshard.runtime.progress import Advance
 from ray_reshard.runtime.requests import Handles, Requests
 from ray_reshard.runtime.resources import Resources
 
@@ -49,19 +51,36 @@ def with_reductions(planner: Planner, resources: Resources) -> tuple[Planner, Tr
     """
     if not planner.reductions:
         return planner, Traffic()
-    sources, traffic = list(planner.sources), Traffic()
-    for numbers in in_levels(planner.reductions, sources):
-        if wanted := [number for number in numbers if sources[number] not in resources.reduced]:
-            cores = resources.executor.cores
-            level = Level.of(wanted, sources, planner.predictions, resources.memory, cores)
-            traffic += _reduce(level, wanted, sources, resources)
-        for number in numbers:
-            sources[number] = MemorySource(sources[number].url, resources.reduced[sources[number]])
+    sources = list(planner.sources)
+    traffic = find_reductions(planner.reductions, sources, planner.predictions, resources)
     return planner.reading_from(sources), traffic
 
 
+def find_reductions(
+    reductions: Sequence[int],
+    sources: list[Source],
+    predictions: Ints | None,
+    resources: Resources,
+    advance: Advance | None = None,
+) -> Traffic:
+    """Put their results in their places among `sources`. `advance` is told the bytes read."""
+    traffic = Traffic()
+    for numbers in in_levels(reductions, sources):
+        if wanted := [number for number in numbers if sources[number] not in resources.reduced]:
+            cores = resources.executor.cores
+            level = Level.of(wanted, sources, predictions, resources.memory, cores)
+            traffic += _reduce(level, wanted, sources, resources, advance)
+        for number in numbers:
+            sources[number] = MemorySource(sources[number].url, resources.reduced[sources[number]])
+    return traffic
+
+
 def _reduce(
-    level: Level, numbers: list[int], sources: list[Source], resources: Resources
+    level: Level,
+    numbers: list[int],
+    sources: list[Source],
+    resources: Resources,
+    advance: Advance | None,
 ) -> Traffic:
     """A total is finished as soon as its last task ends, since it may be large."""
     reductions = {n: source for n in numbers if isinstance(source := sources[n], Reduction)}
@@ -73,6 +92,8 @@ def _reduce(
     jobs = map(_ReductionJob, level.tasks(), level.owners)
     for found, read in resources.executor.run(jobs, level.pace.concurrency):
         traffic += read
+        if advance:
+            advance(read.nbytes)
         for number, total in found:
             reduction, waiting[number] = reductions[number], waiting[number] - 1
             if number in totals:

@@ -283,9 +283,29 @@ def _read_inside(folder: Folder, options: ReadOptions, depth: int) -> Read | Non
         return None
     if saved := steps.saved_in(folder):
         return steps.latest_whole(folder.url, saved, read_step)
+    return read(names) if (names := _inner_folders(folder)) else None
+
+
+def steps_in(folder: Folder, depth: int = 0) -> dict[str, int | None]:
+    """Return the URL of every step in a run's folder, in order, or nothing if it is no run.
+
+    A model that was saved beside the steps comes last, and has no number.
+    """
+    is_model = any(each.is_proven for each in checkpoints_in(folder))
+    ends_in_model = is_model and not steps.trackers_in(folder)
+    saved = steps.saved_beside_model(folder) if ends_in_model else steps.saved_in(folder)
+    if not saved:
+        saved, ends_in_model = steps.files_of_steps(folder), False
+    if saved:
+        urls = {f"{folder.url}/{name}": step for step in sorted(saved) for name in saved[step]}
+        return {**urls, **dict.fromkeys([folder.url] * ends_in_model)}
+    names = [] if is_model or depth == _DEEPEST else _inner_folders(folder)
+    return steps_in(folder.subfolder(names[0]), depth + 1) if len(names) == 1 else {}
+
+
+def _inner_folders(folder: Folder) -> list[str]:
     matches = (list(filter(re.compile(name).fullmatch, folder.folders)) for name in _INNER)
-    names = next(filter(None, matches), None) or _last_resort(folder)
-    return read(names) if names else None
+    return next(filter(None, matches), None) or _last_resort(folder)
 
 
 def _last_resort(folder: Folder) -> list[str]:

@@ -23,7 +23,7 @@ def dequantized(checkpoint: Checkpoint, request: Request) -> Checkpoint:
     """Arithmetic on quantised weights starts from their values."""
     options = request.options
     computes = request.edits_model or request.averages
-    if not options.dequantize and not (computes and _may_be_quantised(checkpoint)):
+    if not options.dequantize and not (computes and may_be_quantised(checkpoint)):
         return checkpoint
     from ray_reshard.compute.dequantize import dequantize
     from ray_reshard.compute.schemes.recognising import recognise
@@ -38,7 +38,7 @@ def dequantized(checkpoint: Checkpoint, request: Request) -> Checkpoint:
     return dequantize(checkpoint, parse_dtype(options.dtype or "bf16"))
 
 
-def _may_be_quantised(checkpoint: Checkpoint) -> bool:
+def may_be_quantised(checkpoint: Checkpoint) -> bool:
     tensors = checkpoint.tensors.values()
     return bool(stated_quantisation(checkpoint)) or any(map(is_quantised, tensors))
 

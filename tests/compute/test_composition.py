@@ -118,12 +118,14 @@ def test_ray_gives_the_bits_of_threads(models, tmp_path):
     assert_same_bits(ray_reshard.load(tmp_path / "out"), models.expected(2, **edits))
 
 
-def test_ray_merges_as_threads_do(models, tmp_path):
+def test_ray_merges_and_measures_as_threads_do(models, tmp_path):
     base, source = models.sources[0][1], models.sources[1][2]
     sources, options = [source, models.adapters[1]], ["--method", "ties", "--base", base]
     run("merge", *sources, tmp_path / "out", *options, "--tp", 2, "--ray", "local")
     expected = ray_reshard.load(sources, method="ties", base=base)
     assert_same_bits(ray_reshard.load(tmp_path / "out"), expected)
+    figures = [run("stats", source, "--json", *more).stdout for more in ([], ["--ray", "local"])]
+    assert figures[0] == figures[1]
 
 
 def test_from_and_to_s3(models, s3):

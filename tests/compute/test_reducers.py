@@ -40,16 +40,19 @@ def test_several_members_of_any_shape_are_folded_as_one(read):
     arrays = [normal(300, 2500), normal(7), normal(0, 3), normal(2, 3, 4)]
     arrays[0][5, :9], arrays[1][2], arrays[3][1] = 0, -np.inf, np.nan
     members = {str(n): in_memory(checkpoint, array) for n, array in enumerate(arrays)}
-    counts, largest, with_nan = read(
+    squares, largest, with_nan = read(
         checkpoint,
-        reducers.counts(checkpoint, members),
+        reducers.sums_of_products(checkpoint, {n: [t] for n, t in members.items()}, ((0, 0),)),
         reducers.largest_magnitude(checkpoint, {"0": members["0"]}),
         reducers.largest_magnitude(checkpoint, members),
     )
-    assert counts.tolist() == [9, 1, 12]
+    values = np.concatenate([array.astype("f8").ravel() for array in arrays])
+    assert squares == pytest.approx(np.square(values[np.isfinite(values)]).sum(), 1e-13)
     assert largest == abs(arrays[0].astype("f4")).max()
     assert np.isnan(with_nan)
-    assert not read(checkpoint, reducers.counts(checkpoint, {"2": members["2"]}))[0].any()
+    assert not read(checkpoint, reducers.largest_magnitude(checkpoint, {"2": members["2"]}))[
+        0
+    ].any()
 
 
 @pytest.mark.parametrize("size", [1e-42, 1, 1e37])

@@ -1,12 +1,16 @@
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
+import ray_reshard
 from ray_reshard.core.mesh import Mesh
 from ray_reshard.core.placement import Placement
 from ray_reshard.report.page import render
 from tests.support.browser import chromium
 from tests.support.plans import arranged, stored
+from tests.support.runs import SPIKE, diverging_run
+from tests.support.tensors import save_file
 
 TP2, TP4 = Mesh.of({"tp": 2}), Mesh.of({"tp": 4})
 ROWS, COLUMNS = (("tp",), ()), ((), ("tp",))
@@ -118,3 +122,39 @@ def test_92000_tensors_on_1024_ranks_make_a_small_document_that_can_be_searched(
     assert browser.texts("#found, article") == ["0 tensors in 0 groups"]
     browser.type("#search", f"x{BACKSPACE}")
     assert browser.texts("#found") == ["92,000 tensors in 21 groups"]
+
+
+# Each row's name, with the colour and the tip of each of its cells.
+CELLS = """
+return [...document.querySelectorAll(".steps-by-layer tbody tr")].map(({cells: [name, ...steps]}) =>
+  [name.textContent, steps.map(cell => [getComputedStyle(cell).backgroundColor, cell.title])]);
+"""
+
+
+def test_the_page_of_stats_draws_layers_against_steps(browser, tmp_path):
+    diverging_run(tmp_path / "run", "step_{}/model.safetensors")
+    ray_reshard.stats(tmp_path / "run", html=tmp_path / "stats.html")
+    browser.open(tmp_path / "stats.html")
+    assert browser.texts("thead th") == [f"step {step}" for step in (50, 100, 200, 1000, 1500)]
+    rows = dict(browser.run(CELLS))
+    assert [name for name in rows if "layers" in name] == [f"model.layers.{n}" for n in range(12)]
+    calm, spiking, bad = ([colour for colour, _ in rows[f"model.layers.{n}"]] for n in (1, 2, 10))
+    assert [ours == usual for ours, usual in zip(spiking, calm, strict=True)] == [1, 1, 0, 1, 1]
+    assert [colour == "rgb(0, 0, 0)" for colour in bad] == [0, 0, 0, 1, 1]
+    assert rows["model.layers.11"][3][1] == "step 1000: 0 NaN, 8 infinite"
+    assert browser.texts("#jumps td")[:2] == [SPIKE, "at step 200"]
+    assert browser.run("return performance.getEntriesByType('resource').length") == 0
+    assert browser.errors() == []
+
+
+def test_hostile_names_stay_text_in_the_page_of_stats(browser, tmp_path):
+    names = ["</th><script>window.ran = 1</script>", '<img src=x onerror="x">', "<!-- $style &amp;"]
+    sources = [tmp_path / name for name in ('"><b id=a>', "'><b id=b>", "<b id=c>")]
+    for source, value in zip(sources, (1, 2, np.nan), strict=True):
+        save_file(source / "model.safetensors", {name: np.full(2, value, "f4") for name in names})
+    ray_reshard.stats(sources, html=tmp_path / "stats.html")
+    browser.open(tmp_path / "stats.html")
+    rows = dict(browser.run(CELLS))
+    assert sorted(rows) == sorted(browser.texts("#jumps td:first-child")) == sorted(names)
+    assert rows[names[0]][0][1].startswith(f"{sources[0]}: norm")
+    assert browser.texts("script, img, b") == browser.errors() == []
