@@ -98,7 +98,13 @@ def read_inputs(src: Sources, request: Request, *, predict: bool) -> Inputs:
         source = read(
             location, options, request.family, predict=predict, optimizer=trains, whole_model=True
         )
-        if base and not isinstance(location, Mapping) and _is_adapter_alone(source):
+        may_adapt = options.method and not request.writer.takes_adapter
+        if may_adapt and not isinstance(location, Mapping) and _is_adapter_alone(source):
+            if base is None:
+                raise UsageError(
+                    f"{source.url} is an adapter. Name the model that it adapts with --base, or "
+                    "use average --to peft for the mean of adapters."
+                )
             sources.append(replace(base, sources=[*base.sources]))
             beside.append(_adapter(os.fspath(location), plain, [base]))
             is_adapted = True

@@ -210,6 +210,7 @@ def test_what_cannot_be_meant_is_refused_by_name(bench, tmp_path):
         ([one, two], {"method": "ties"}, "ties.*--base"),
         ([one, two], {"method": "slerp", "base": base}, "slerp has no use for --base"),
         ([one, two], {"base": base}, "linear has no use for --base"),
+        ([one, adapter_for(BASE, tmp_path / "lora")], {}, "is an adapter.*--base"),
         ([one], {}, "two sources or more"),
         ([one, two, one], {"method": "slerp"}, "two sources, and was given 3"),
         ([one, two], {"method": "della"}, "method"),
