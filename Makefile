@@ -43,7 +43,7 @@ golden: .venv-interop/.ready .venv-quant/.ready .venv-megatron/.ready .venv-vllm
 	.venv-quant/bin/python -m tests.support.merges
 
 vllm-sweep: .venv-interop/.ready .venv-vllm/.ready
-	SWEEP=1 .venv-interop/bin/python -m pytest tests/interop/test_vllm.py $(ARGS)
+	SWEEP=1 .venv-interop/bin/python -m pytest tests/interop/test_vllm.py tests/interop/test_vllm_patches.py $(ARGS)
 
 type-table: .venv-interop/.ready
 	.venv-interop/bin/python -m scripts.type_table $(ARGS)

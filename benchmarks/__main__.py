@@ -21,6 +21,7 @@ BENCHMARKS = [
     "safety_cost",
     "memory",
     "chains",
+    "deltas",
     "torch_peers",
     "dcp_loading",
     "trainer_peers",

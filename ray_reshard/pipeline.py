@@ -1,14 +1,19 @@
 """From a source's URL to the files of a target. No stage reads a weight or calls an earlier one."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from msgspec import structs
 
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.collector import without_collection
+from ray_reshard.core.errors import LayoutError, UnsupportedError, UsageError, silenced
 from ray_reshard.core.shard import FileImage
 from ray_reshard.core.sources import State
 from ray_reshard.core.training import NO_STATE, OptimizerState
 from ray_reshard.discovery.side_files import MODULES
-from ray_reshard.frameworks.framework import Request, Writer
+from ray_reshard.frameworks.framework import EncodingRequest, Request, Writer, load
 from ray_reshard.model.bind import Weights
 from ray_reshard.options import Options
 from ray_reshard.sharding.arrangement import Arrangement
@@ -19,9 +24,12 @@ from ray_reshard.stages.editing import edited
 from ray_reshard.stages.exporting import exported, sharded
 from ray_reshard.stages.importing import imported
 from ray_reshard.stages.inputs import Inputs, Sources, listed, read_inputs
-from ray_reshard.stages.reading import read, request_of
+from ray_reshard.stages.reading import base_reader, given_family, read, refuse_idle_base, request_of
 from ray_reshard.stages.writing import file_images, require_room_to_cut
-from ray_reshard.storage.urls import PathOrUrl
+from ray_reshard.storage.urls import PathOrUrl, locate
+
+if TYPE_CHECKING:
+    from ray_reshard.core.encoding import Encoding
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +39,26 @@ class Conversion:
     arrangement: Arrangement
     images: list[FileImage]
     optimizer: OptimizerState
+
+
+class Base(NamedTuple):
+    """What a target is compared with. A job writes a whole step against none."""
+
+    location: str | None
+    storage: dict[str, Any] | None = None
+
+    @staticmethod
+    def of(options: Options, dst: PathOrUrl | None) -> "Base":
+        """Return that of --base. In the target's bucket, the target's keys may be the only ones."""
+        if options.base is None:
+            raise UsageError(
+                f"--to {options.format} stores what has changed since another step. Name that step "
+                "with --base."
+            )
+        is_beside = str(dst).split("/")[:3] == options.base.split("/")[:3]
+        return Base(
+            options.base, options.source_storage or (options.target_storage if is_beside else None)
+        )
 
 
 @without_collection()
@@ -110,12 +138,68 @@ def _imported(
 
 
 @without_collection()
+def encoding_of(
+    conversion: Conversion,
+    src: Sources,
+    options: Options,
+    target_url: str,
+    base: Base,
+    earlier_files: dict[str, int],
+    *,
+    predict: bool = True,
+) -> "Encoding":
+    """Return how a target is written that says what has changed since a base."""
+    url, stored = "", None
+    of_base = structs.replace(options, base=None, source_storage=base.storage)
+    if base.location is not None:
+        url = locate(base.location, base.storage)[1]
+    reader = base_reader(url, of_base, predict=predict)
+    if url:
+        url, stored = reader.to_compare_with(url)
+
+    def without_optimizer() -> Checkpoint:
+        with silenced():
+            return read(listed(src)[0], options, given_family(options), predict=True)
+
+    def converted_base() -> Checkpoint | None:
+        alike = structs.replace(of_base, adapter=None, adapter_scale=None, weights=None)
+        with suppress(LayoutError, UnsupportedError, UsageError), silenced():
+            return lay_out(url, alike, predict=predict, write=False).arrangement.checkpoint
+        return None
+
+    request = EncodingRequest(
+        source=conversion.source,
+        checkpoint=conversion.arrangement.checkpoint,
+        images=conversion.images,
+        base=stored,
+        base_url=url,
+        bases=reader,
+        target_url=target_url,
+        earlier_files=earlier_files,
+        source_without_optimizer=without_optimizer,
+        converted_base=converted_base,
+    )
+    encoding: Encoding = load(conversion.writer.function)(request)
+    return encoding
+
+
+@without_collection()
 def open_source(
-    src: PathOrUrl | State, options: Options, *, predict: bool = True, optimizer: bool = False
+    src: PathOrUrl | State,
+    options: Options,
+    *,
+    predict: bool = True,
+    optimizer: bool = False,
+    needs_base: bool = True,
 ) -> Checkpoint:
-    """Only read, for the commands that show a source as it is stored."""
+    """Only read, for the commands that show a source as it is stored.
+
+    Without `needs_base`, --base may be meant for another source of the same command.
+    """
     (src,) = listed([src])
     source = read(src, options, request_of(options).family, predict=predict, optimizer=optimizer)
+    if needs_base:
+        refuse_idle_base(options, [source])
     if source.components and not source.tensors:
         from ray_reshard.stages.components import flattened
 

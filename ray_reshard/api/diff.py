@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from msgspec import structs
+
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.errors import UsageError
 from ray_reshard.core.sources import State
@@ -55,6 +57,7 @@ def diff(
     rtol: float | None = None,
     a_layout: PathOrUrl | None = None,
     b_layout: PathOrUrl | None = None,
+    base: PathOrUrl | None = None,
     dequantize: bool = False,
     quantize: PathOrUrl | None = None,
     adapter: PathOrUrl | Sequence[PathOrUrl] | None = None,
@@ -74,7 +77,8 @@ def diff(
     Bits must be equal, unless `atol` or `rtol` is given: then |a - b| <= atol + rtol * |b|,
     and dtypes may differ. `a_layout` and `b_layout` describe bare files of ranks.
     `quantize`, `adapter`, `adapter_scale` and `merge_lora` change `a` first, as `convert` would.
-    `dequantize` compares what the quantised weights of both mean.
+    `dequantize` compares what the quantised weights of both mean. `base` says where the base of
+    a delta has moved.
     """
     tolerance = None if atol is None and rtol is None else Tolerance(atol or 0.0, rtol or 0.0)
     if tolerance and not (tolerance.atol >= 0 and tolerance.rtol >= 0):
@@ -85,16 +89,23 @@ def diff(
         "adapter_scale": adapter_scale,
         "merge_lora": merge_lora,
     }
-    a_options = Options.among({"source_layout": a_layout, "source_storage": a_storage} | edits)
-    b_options = Options.among({"source_layout": b_layout, "source_storage": b_storage})
+    a_options = Options.among(
+        {"source_layout": a_layout, "source_storage": a_storage, "base": base} | edits
+    )
+    b_options = Options.among(
+        {"source_layout": b_layout, "source_storage": b_storage, "base": base}
+    )
     options = Options.among({"ray": ray_for([a, b], ray), "memory": memory})
 
     def attempt(predict: bool) -> Diff:
+        second = open_source(b, b_options, predict=predict, needs_base=False)
         if quantize or adapter or merge_lora or a_options.adapter_scale is not None:
-            first = lay_out(a, a_options, predict=predict, write=False).arrangement.checkpoint
+            own = a_options
+            if base and second.bases and not open_source(a, own, needs_base=False).bases:
+                own = structs.replace(own, base=None)
+            first = lay_out(a, own, predict=predict, write=False).arrangement.checkpoint
         else:
-            first = open_source(a, a_options, predict=predict)
-        second = open_source(b, b_options, predict=predict)
+            first = open_source(a, a_options, predict=predict, needs_base=not second.bases)
         if dequantize:
             from ray_reshard.compute.dequantize import dequantize_alike
 

@@ -49,6 +49,8 @@ class Inspection:
     """The elements of weights and biases as stored: no optimizer's state, and no scales."""
     quantization: str | None = None
     optimizer: OptimizerState = NO_STATE
+    bases: tuple[str, ...] = ()
+    """For a delta, all that it is rebuilt from, with the nearest first."""
 
 
 @with_retry_budget
@@ -69,7 +71,7 @@ def inspect(
     checkpoint = open_source(src, Options.among(locals()))
     return Inspection(
         source=checkpoint.url,
-        format=checkpoint.format,
+        format=checkpoint.stored_format,
         mesh=None if checkpoint.mesh is None else checkpoint.mesh.axes,
         bytes=sum(tensor.nbytes for tensor in checkpoint.tensors.values()),
         tensors={
@@ -89,6 +91,7 @@ def inspect(
         parameters=_count_parameters(checkpoint),
         quantization=_quantization(checkpoint),
         optimizer=in_source(checkpoint),
+        bases=checkpoint.bases,
     )
 
 

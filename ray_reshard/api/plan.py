@@ -2,20 +2,21 @@
 
 import resource
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ray_reshard.core.errors import UsageError
 from ray_reshard.core.training import NO_STATE, OptimizerState
 from ray_reshard.core.units import KIB, parse_rate
 from ray_reshard.options import Options
-from ray_reshard.pipeline import Conversion, lay_out
+from ray_reshard.pipeline import Base, Conversion, encoding_of, lay_out
 from ray_reshard.planner.costs import Estimate, estimate, most_copies, peak_memory
 from ray_reshard.planner.pacing import choose_pace
+from ray_reshard.planner.parts import SMALLEST_PART, Parts
 from ray_reshard.planner.reads import Traffic
 from ray_reshard.planner.reductions import Level, in_levels
 from ray_reshard.planner.rounds import Rounds
-from ray_reshard.planner.tasks import Planner
+from ray_reshard.planner.tasks import Pace, Planner
 from ray_reshard.running import is_on_nodes, on_nodes
 from ray_reshard.runtime.copying import part_copies
 from ray_reshard.runtime.executor import local_cores
@@ -24,9 +25,9 @@ from ray_reshard.stages.inputs import Sources
 from ray_reshard.storage.retries import with_retry_budget
 from ray_reshard.storage.urls import PathOrUrl, StorageOptions, locate
 from ray_reshard.target.earlier_runs import planned_removal
-from ray_reshard.target.folder import Target, dealt_out, without_comparing_nodes
+from ray_reshard.target.folder import Target, dealt_out, refuse_on_nodes, without_comparing_nodes
 from ray_reshard.target.old_files import Replacement
-from ray_reshard.target.overlap import source_among
+from ray_reshard.target.overlap import refuse_inside_base, refuse_overlap, source_among
 
 if TYPE_CHECKING:
     from ray_reshard.report.explain import Explanation
@@ -130,42 +131,29 @@ def plan(
     memory_bytes, on_ray = options.memory_bytes, ray is not None or nodes is not None
     conversion = lay_out(src, options, apart=is_on_nodes(dst))
     checkpoint = conversion.arrangement.checkpoint
-    planner = Planner(conversion.images, checkpoint.sources, checkpoint.predictions)
     target = (
         None
         if dst is None
         else without_comparing_nodes(Target(*locate(dst, options.target_storage)))
     )
-    staged = []
-    if target:
-        sizes = dict(zip(planner.segments.names, planner.segments.file_sizes.tolist(), strict=True))
-        ranks = conversion.arrangement.mesh.size
-        dealt, nodes_given = dealt_out(target, sizes, conversion.writer, ranks, options)
-        staged = [dealt.store.resume(dealt.url_of(path), "") for path in sizes if nodes_given]
-    store = target.store if target else None
-    old = planned_removal(target, conversion, planner, options) if target else Replacement([], [])
     cores = 1 if on_ray else local_cores()
-    pace = choose_pace(
-        planner,
-        memory_bytes,
-        cores,
-        remote_target=store.remote if store else checkpoint.url.startswith("s3://"),
-        whole_files=store is not None and not store.takes_parts,
-    )
-    copies = part_copies(planner, store, pace) if store else []
-    done = {key for copy in copies for key in copy.keys}
-    rounds = Rounds(planner, pace, done, divided(planner, pace, done, staged))
-    tasks, copied = len(copies) + len(rounds.runs), sum(copy.nbytes for copy in copies)
+    if conversion.writer.encodes:
+        conversion, work = _encoding(conversion, src, options, target, cores)
+    else:
+        work = _copying(conversion, options, target, cores)
+    planner, pace, tasks = work.planner, work.pace, work.tasks
+    old = Replacement([], [])
+    if target:
+        old = planned_removal(target, conversion, [i.name for i in conversion.images], options)
     levels = [
         Level.of(numbers, planner.sources, planner.predictions, memory_bytes, cores)
         for numbers in in_levels(planner.reductions, planner.sources)
     ]
     first_pass = sum((level.traffic() for level in levels), Traffic())
-    reads = sum((copy.traffic for copy in copies), first_pass + rounds.traffic())
-    writes = Traffic(len(planner.parts), planner.parts.nbytes)
-    sent = Traffic(writes.requests, writes.nbytes - copied)
+    reads, writes = first_pass + work.reads, work.writes
+    sent = Traffic(writes.requests, writes.nbytes - work.copied)
     held = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * KIB
-    densest = most_copies(planner, rounds.runs, pace)
+    densest = most_copies(planner, work.runs, pace)
     paces = [pace, *(level.pace for level in levels)]
     totals = {
         "tensors": len(checkpoint.tensors),
@@ -184,7 +172,7 @@ def plan(
         _write_page(html, conversion, totals)
     return Plan(
         source=conversion.source.url,
-        source_format=conversion.source.format,
+        source_format=conversion.source.stored_format,
         format=conversion.writer.name,
         mesh=conversion.arrangement.mesh.axes,
         estimate=estimate(reads, sent, tasks, pace, nodes, rate) if nodes and rate else None,
@@ -194,6 +182,79 @@ def plan(
         first_pass_bytes=first_pass.nbytes,
         steps=_steps(conversion) if explain else None,
         **totals,
+    )
+
+
+class _Work(NamedTuple):
+    """The tasks of a conversion, and what they read and write."""
+
+    planner: Planner
+    pace: Pace
+    runs: list[Parts]
+    tasks: int
+    reads: Traffic
+    writes: Traffic
+    copied: int = 0
+    """The bytes that a store copies by itself."""
+
+
+def _copying(conversion: Conversion, options: Options, target: Target | None, cores: int) -> _Work:
+    checkpoint = conversion.arrangement.checkpoint
+    planner = Planner(conversion.images, checkpoint.sources, checkpoint.predictions)
+    staged = []
+    if target:
+        sizes = dict(zip(planner.segments.names, planner.segments.file_sizes.tolist(), strict=True))
+        ranks = conversion.arrangement.mesh.size
+        dealt, nodes_given = dealt_out(target, sizes, conversion.writer, ranks, options)
+        staged = [dealt.store.resume(dealt.url_of(path), "") for path in sizes if nodes_given]
+    store = target.store if target else None
+    pace = choose_pace(
+        planner,
+        options.memory_bytes,
+        cores,
+        remote_target=store.remote if store else checkpoint.url.startswith("s3://"),
+        whole_files=store is not None and not store.takes_parts,
+    )
+    copies = part_copies(planner, store, pace) if store else []
+    done = {key for copy in copies for key in copy.keys}
+    rounds = Rounds(planner, pace, done, divided(planner, pace, done, staged))
+    return _Work(
+        planner,
+        pace,
+        rounds.runs,
+        tasks=len(copies) + len(rounds.runs),
+        reads=sum((copy.traffic for copy in copies), rounds.traffic()),
+        writes=Traffic(len(planner.parts), planner.parts.nbytes),
+        copied=sum(copy.nbytes for copy in copies),
+    )
+
+
+def _encoding(
+    conversion: Conversion, src: Sources, options: Options, target: Target | None, cores: int
+) -> tuple[Conversion, _Work]:
+    """How much has changed is not known from metadata, so the writes are those of the tensors."""
+    from ray_reshard.target.encoded import EncodedRun
+
+    url = target.url if target else conversion.source.url
+    encoding = encoding_of(conversion, src, options, url, Base.of(options, url), {})
+    if target:
+        refuse_on_nodes(url, options.format)
+        refuse_overlap(encoding.bases, url)
+        refuse_inside_base(encoding.bases, url)
+    encoded = EncodedRun(encoding)
+    pace, images = encoded.pace(options.memory_bytes, cores), encoded.first_images()
+    runs = [blocks.ranges()[0] for blocks in encoded.objects]
+    others = Planner(images, encoding.checkpoint.sources).parts
+    writes = Traffic(len(images) + encoded.nbytes // SMALLEST_PART, encoded.nbytes + others.nbytes)
+    reads = encoded.traffic(pace.buffers) + Traffic(len(others), others.nbytes)
+    whole = replace(
+        pace,
+        buffers=replace(
+            pace.buffers, step=pace.buffers.step + pace.task_bytes - pace.buffers.total
+        ),
+    )
+    return replace(conversion, images=images), _Work(
+        encoded.planner, whole, runs, len(runs), reads, writes
     )
 
 

@@ -9,6 +9,7 @@ import click
 
 from ray_reshard.cli import options
 from ray_reshard.cli.output import echo, echo_json, echo_table, importing
+from ray_reshard.core.errors import some_names
 from ray_reshard.core.units import counted, format_size
 
 if TYPE_CHECKING:
@@ -73,6 +74,7 @@ def _summary(found: "Inspection") -> list[tuple[str, str]]:
         ("layout", f"{found.format}, {Mesh.of(found.mesh) if found.mesh else unstated}"),
         ("optimizer", str(found.optimizer)),
         ("source", f"{found.source}: {size}"),
+        *([("built on", some_names(found.bases, most=3))] if found.bases else []),
     ]
 
 

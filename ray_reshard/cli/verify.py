@@ -22,7 +22,7 @@ _LEAST_TO_FOLD = 5
     cls=options.Command, epilog="Example:  ray-reshard verify s3://models/final --ray auto"
 )
 @options.location("dst")
-@options.declared("Running")
+@options.declared("base", "Running")
 @options.as_json
 def verify_command(as_json: bool, **arguments: Any) -> None:
     """Read DST again, against the checksums that convert made.
@@ -38,6 +38,8 @@ def verify_command(as_json: bool, **arguments: Any) -> None:
     elif result.intact:
         size = format_size(result.bytes)
         echo(f"{result.target} is intact: {counted(result.files, 'file')}, {size}.")
+    elif not result.damage[0].file:
+        echo(f"{result.damage[0].problem}\n{result.target} cannot be rebuilt.")
     else:
         echo("\n".join(map(_line, result.damage[:_MOST_LINES])))
         echo(
@@ -87,7 +89,7 @@ def clean_command(dst: str, ray: str | None, retry_for: str | None, as_json: boo
 @options.path_option("--a-layout", "How A's bare files of ranks are cut.")
 @options.path_option("--b-layout", "How B's bare files of ranks are cut.")
 @click.option("--dequantize", is_flag=True, help="Compare what quantised weights mean.")
-@options.declared("quantize", "adapter", "adapter_scale", "merge_lora", "Running")
+@options.declared("base", "quantize", "adapter", "adapter_scale", "merge_lora", "Running")
 @options.as_json
 def diff_command(as_json: bool, **arguments: Any) -> None:
     """Compare two checkpoints, tensor by tensor.

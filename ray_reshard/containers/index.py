@@ -3,13 +3,14 @@
 import json
 import logging
 from collections.abc import Callable
+from typing import Any
 
 import msgspec
 
 from ray_reshard.containers.merge import adopt
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.documents import parse_json
-from ray_reshard.core.errors import DamagedCheckpointError, some_names
+from ray_reshard.core.errors import DamagedCheckpointError, UnsupportedError, some_names
 from ray_reshard.core.shard import Shard
 from ray_reshard.storage.folder import Folder
 from ray_reshard.storage.store import StoredFile
@@ -22,10 +23,22 @@ _COPY_AGAIN = "The files may be from different saves: copy the checkpoint again.
 
 class _Index(msgspec.Struct):
     weight_map: dict[str, str]
+    metadata: Any = None
+
+
+class DeltaIndexError(UnsupportedError):
+    """An index lists changes to tensors, and not tensors. A caller may read them as such."""
+
+    def __init__(self, url: str, metadata: dict[str, Any], file_of: dict[str, str]) -> None:
+        super().__init__(f"{url} is the index of a delta, which cannot be used here. Convert it.")
+        self.url, self.metadata, self.file_of = url, metadata, file_of
 
 
 def weight_map(index: StoredFile) -> dict[str, str]:
-    file_of = parse_json(index.read_all(), _Index, index.url).weight_map
+    stated = parse_json(index.read_all(), _Index, index.url)
+    file_of = stated.weight_map
+    if isinstance(stated.metadata, dict) and "delta_encoding" in stated.metadata:
+        raise DeltaIndexError(index.url, stated.metadata, file_of)
     if not file_of:
         raise DamagedCheckpointError(f"{index.url} lists no tensor. Copy the file again.")
     return file_of

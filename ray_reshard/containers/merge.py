@@ -1,13 +1,16 @@
 """Making one checkpoint of files that were read apart, such as those of ranks."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
+
+import numpy as np
 
 from ray_reshard.core import limits
 from ray_reshard.core.arrays import ints
 from ray_reshard.core.checkpoint import Checkpoint, Training
+from ray_reshard.core.computed import Computation, Input, Reduction
 from ray_reshard.core.errors import DamagedCheckpointError, some_names
 from ray_reshard.core.sources import ZEROS, Source
 from ray_reshard.core.tensor import Tensor
@@ -41,6 +44,23 @@ def joining(first: Checkpoint, other: Checkpoint) -> Checkpoint:
     shift = len(first.sources)
     first.sources.extend(other.sources)
     return _shifted(other, first.sources, shift)
+
+
+def joined_with(
+    first: Checkpoint, other: Checkpoint, tensors: Mapping[str, Tensor]
+) -> tuple[Checkpoint, dict[str, Tensor]]:
+    """Return a checkpoint that can also read some tensors of another, and those tensors."""
+    shift = len(first.sources)
+    other = joining(first, replace(other, tensors=dict(tensors)))
+    for number, source in enumerate(first.sources[shift:], shift):
+        if isinstance(source, Computation):
+            inputs = (Input(_renumbered(tensor, shift), per) for tensor, per in source.inputs)
+            first.sources[number] = replace(source, inputs=(*inputs,))
+        elif isinstance(source, Reduction):
+            members = (_renumbered(member, shift) for member in source.members)
+            first.sources[number] = replace(source, members=(*members,))
+    tables = [each.predictions for each in (first, other) if each.predictions is not None]
+    return replace(first, predictions=np.concatenate(tables) if tables else None), other.tensors
 
 
 def _shifted(other: Checkpoint, sources: list[Source], shift: int) -> Checkpoint:

@@ -1,9 +1,37 @@
 """What readers and writers are given beside their files."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
+from ray_reshard.core.checkpoint import Checkpoint
+from ray_reshard.storage.folder import Folder
 from ray_reshard.storage.store import StoredFile
+
+
+class Bases(Protocol):
+    """How the reader or writer of a delta reaches its base, which may have any format."""
+
+    @property
+    def given(self) -> str | None:
+        """The URL of --base."""
+
+    @property
+    def moved(self) -> str | None:
+        """The same, unless --base names what the target is compared with."""
+
+    def open(self, url: str) -> Folder: ...
+
+    def read(self, url: str, *, optimizer: bool = True) -> Checkpoint:
+        """Read a base, with no warning."""
+
+    def seen_as(
+        self, base: Checkpoint, options: Mapping[str, Any], config: dict[str, Any] | None
+    ) -> Checkpoint | None:
+        """Return its weights as these options would write them, or None if they are refused.
+
+        `config` serves a base that has none.
+        """
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +53,8 @@ class ReadOptions:
     """Whether the tensors are taken for a model, so that one rank's file will not do."""
     carry: tuple[str, ...] = ()
     """The globs of --carry."""
+    bases: Callable[[], Bases] | None = None
+    """Absent where only the files of a checkpoint are of interest."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -72,6 +72,19 @@ class LeftOut:
     exclude: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True, slots=True)
+class Chain:
+    """How a checkpoint is stored, if that is as changes to others."""
+
+    format: str
+    bases: tuple[str, ...]
+    """The URLs of all that it is rebuilt from, with the nearest first."""
+    id: str | None = None
+    """The hash by which a later delta knows it."""
+    depth: int = 0
+    """How many of our own deltas lie between it and a whole step, itself included."""
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     """A reader fills in its tables. Later stages make a new one, and only add to `sources`."""
@@ -127,6 +140,8 @@ class Checkpoint:
     Each vouches for the pieces behind it, up to the next row. Tasks check what they rely on.
     """
 
+    chain: Chain | None = None
+    """Set for a delta. Its `format` is then that of the step which it stands for."""
     _parameters: Parameters | None = field(default=None, repr=False, compare=False)
 
     @property
@@ -136,6 +151,15 @@ class Checkpoint:
         if known is None or known.tensors is not self.tensors or known.count != len(self.tensors):
             object.__setattr__(self, "_parameters", known := Parameters(self.tensors))
         return known
+
+    @property
+    def stored_format(self) -> str:
+        """The format that people are told."""
+        return self.chain.format if self.chain else self.format
+
+    @property
+    def bases(self) -> tuple[str, ...]:
+        return self.chain.bases if self.chain else ()
 
     def with_training(self, **changes: Any) -> "Checkpoint":
         return replace(self, training=replace(self.training, **changes))

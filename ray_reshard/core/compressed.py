@@ -2,11 +2,12 @@
 
 import io
 import threading
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from ray_reshard.core.errors import DamagedCheckpointError
-from ray_reshard.core.sources import Source
+from ray_reshard.core.sources import Reader, Source
 from ray_reshard.core.units import MIB
 
 
@@ -35,6 +36,48 @@ class Compressed:
 
     def open(self, request: int = MIB) -> "Decoder":
         return Decoder(self, request)
+
+
+class Room(Protocol):
+    """Where a task keeps the bytes of a chunk: in memory, or in a temporary file."""
+
+    def read_into(self, offset: int, buffer: memoryview) -> None: ...
+
+    def write(self, offset: int, data: memoryview) -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class MemoryRoom:
+    """A room in memory, which is a reader too."""
+
+    data: memoryview
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        buffer[:] = self.data[offset : offset + len(buffer)]
+
+    def write(self, offset: int, data: memoryview) -> None:
+        self.data[offset : offset + len(data)] = data
+
+    def close(self) -> None:
+        pass
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Patched(Compressed, ABC):
+    """A base with compressed changes applied. One checksum covers it, so it is only made whole."""
+
+    @property
+    @abstractmethod
+    def stored(self) -> list[int]:
+        """The lengths of the stored ranges that it is made from."""
+
+    @abstractmethod
+    def make(self, room: Room, request: int) -> tuple[int, int]:
+        """Fill a room, or raise if the checksum differs. Return the requests and bytes read."""
+
+    def open(self, request: int = MIB) -> Reader:  # type: ignore[override]
+        self.make(room := MemoryRoom(memoryview(bytearray(self.size))), request)
+        return room
 
 
 class Decoder:

@@ -22,6 +22,10 @@ class IncompleteCheckpointError(DamagedCheckpointError):
     """Files are missing or short, as they are while a checkpoint is still being saved."""
 
 
+class BaseError(DamagedCheckpointError):
+    """The base of a delta is missing, or is not the one that the delta needs."""
+
+
 class UnsupportedError(ReshardError):
     """The input may be sound, but it is past a limit or cannot be converted without a guess."""
 
@@ -32,6 +36,10 @@ class LayoutError(ReshardError):
 
 class TargetError(ReshardError):
     """The target cannot be written without losing or mixing data."""
+
+
+class SequenceError(TargetError):
+    """What a run would add to a target does not follow from what is there."""
 
 
 class StorageError(ReshardError):

@@ -18,6 +18,7 @@ MAX_NAME_LENGTH = 2048
 MAX_SIDE_ENTRIES = 1000
 MAX_DIMENSIONS = 12
 MAX_NESTING = 100
+MAX_CHAIN = 1000
 # Offsets take 44 bits of an address, and the file's number the rest.
 MAX_FILE_BYTES = 1 << 44
 

@@ -4,13 +4,13 @@ import re
 
 INDEX = r".*\.index\.json"
 TRACKER = r"latest(_checkpointed_iteration\.txt|_train_state\.pt|_universal)?|last_checkpoint"
-DESCRIPTION = rf"{INDEX}|model_index\.json|manifest\.json|.*\.metadata|.*\.pdattr|{TRACKER}"
+DESCRIPTION = rf"{INDEX}|model_index\.json|(manifest|delta)\.json|.*\.metadata|.*\.pdattr|{TRACKER}"
 """It says how other files belong together, so naming it means its folder."""
 
 WEIGHTS = (
     r"(?i:.*\.(safetensors|pth?|bin|ckpt|distcp|pdparams|pdopt|pdmodel|gguf|ggml|onnx|onnx_data"
     r"|onnx\.data|h5|keras|msgpack|ot|nemo|tflite|mlmodel|llamafile|engine|ocdbt|pth?\.tar))"
-    r"|_METADATA|.*\.data-\d+-of-\d+"
+    r"|_METADATA|.*\.data-\d+-of-\d+|(changes-\d+|index)\.delta"
 )
 """Files of tensors, in the formats that are read and in others."""
 SAVED_STATE = (
@@ -48,7 +48,7 @@ _UPDATES = re.compile(rf"(?i){_APART}(?:steps?|iter|iteration|ba)[-_=]?(\d+)")
 _EPOCHS = re.compile(rf"(?i)(?:{_APART}epochs?[-_=]?|^hf_model_\d+_)(\d+)")
 # Such a number may also be that of a rank or a part.
 _SAVES = re.compile(
-    rf"(?i)(?:{_APART}(?:checkpoint|ckpt|chkpt)[-_=]?|^(?=\d+(?:\.metadata)?$))(\d+)"
+    rf"(?i)(?:{_APART}(?:checkpoint|ckpt|chkpt|^weight_v)[-_=]?|^(?=\d+(?:\.metadata)?$))(\d+)"
 )
 # MindSpore's net-3_100.ckpt.
 _EPOCH_AND_STEP = re.compile(r"-\d+_(\d+)\D*\.(ckpt|safetensors)$")

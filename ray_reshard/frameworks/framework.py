@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
-    from ray_reshard.containers.options import ReadOptions, WriteOptions
+    from ray_reshard.containers.options import Bases, ReadOptions, WriteOptions
     from ray_reshard.core.checkpoint import Checkpoint
     from ray_reshard.core.shard import FileImage
     from ray_reshard.model.family import Family
@@ -123,6 +123,13 @@ class Writer:
     """In place of that, for a trainer that loads by a live model's names, once they are those."""
     always_live: bool = False
     """Whether it does so without --names state_dict."""
+    encodes: bool = False
+    """Whether it stores how the tensors differ from --base.
+
+    `function` then takes an `EncodingRequest`, and returns an `Encoding`.
+    """
+    adds_files: bool = False
+    """Whether a run adds to the files of the runs before it, unless it overwrites."""
     shard: Function | None = None
     """Given those, returns their `Arrangement`, if the framework has cuts of its own."""
 
@@ -143,6 +150,27 @@ class Writer:
     @property
     def write(self) -> "Callable[[Arrangement, WriteOptions], list[FileImage]]":
         return load(self.function)
+
+
+@dataclass(frozen=True, slots=True)
+class EncodingRequest:
+    """What a writer that `encodes` is given."""
+
+    source: "Checkpoint"
+    checkpoint: "Checkpoint"
+    """The source as the options have changed it."""
+    images: "list[FileImage]"
+    """Its side files."""
+    base: "Checkpoint | None"
+    base_url: str
+    bases: "Bases"
+    target_url: str
+    earlier_files: dict[str, int]
+    """The sizes of the target's files that a writer which `adds_files` is to keep."""
+    source_without_optimizer: "Callable[[], Checkpoint]"
+    """Reads the source as a target that does not train would."""
+    converted_base: "Callable[[], Checkpoint | None]"
+    """Puts the base through the same options as the source, unless they are refused."""
 
 
 @dataclass(frozen=True, slots=True)

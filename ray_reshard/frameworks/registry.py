@@ -12,6 +12,7 @@ from ray_reshard.core.plugins import plugins
 from ray_reshard.discovery.file_kinds import DESCRIPTION
 from ray_reshard.frameworks import (
     deepspeed,
+    delta,
     hugging_face,
     megatron,
     mindspore,
@@ -38,6 +39,8 @@ from ray_reshard.frameworks.hugging_face import WHOLE_MODEL
 from ray_reshard.storage.folder import Folder
 
 if TYPE_CHECKING:
+    from ray_reshard.containers.index import DeltaIndexError
+    from ray_reshard.containers.options import ReadOptions
     from ray_reshard.core.checkpoint import Checkpoint
     from ray_reshard.storage.store import StoredFile
 
@@ -45,7 +48,7 @@ FRAMEWORKS = [
     module.FRAMEWORK
     for module in (
         *(native, megatron, vllm, paddle, mindspore, orbax),
-        *(pytorch, deepspeed, mistral, torchtitan, olmo_core, hugging_face, peft),
+        *(pytorch, deepspeed, mistral, torchtitan, olmo_core, hugging_face, peft, delta),
     )
 ]
 _ENTRIES = [entry for framework in FRAMEWORKS for entry in framework.entries]
@@ -157,4 +160,10 @@ def several(folder: Folder, found: list[Found]) -> str:
 def read_index(folder: "Folder", index: "StoredFile") -> "Checkpoint":
     """Read the files of whole tensors that one index lists."""
     checkpoint: Checkpoint = load("hugging_face.reading:read_index")(folder, index)
+    return checkpoint
+
+
+def read_changes(folder: Folder, stated: "DeltaIndexError", options: "ReadOptions") -> "Checkpoint":
+    """Read a folder whose index lists changes to tensors."""
+    checkpoint: Checkpoint = load("delta.slime:read")(folder, stated, options)
     return checkpoint

@@ -32,6 +32,7 @@ Location = Annotated[str, msgspec.Meta(min_length=1)]
 
 # YAML's aliases let a small file hold any number of values.
 _MAX_VALUES = 100_000
+_WHOLE_EVERY = 10
 _REFERENCE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_]\w*)\})?")
 
 
@@ -51,6 +52,10 @@ class TargetSpec(Options, frozen=True, kw_only=True):
     stats: Annotated[
         bool, msgspec.Meta(description="Write the step's statistics to the file at 'path'.")
     ] = False
+    whole_every: Annotated[
+        Annotated[int, msgspec.Meta(ge=1, le=limits.MAX_CHAIN)] | None,
+        msgspec.Meta(description="With 'to: delta' and no base: write every Nth step whole [10]."),
+    ] = None
 
 
 class JobSpec(Options, frozen=True, kw_only=True):
@@ -74,6 +79,8 @@ class JobTarget:
     path: str
     options: Options
     stats: bool = False
+    whole_every: int | None = None
+    """Set if each step is a delta on the one before, but for one in so many."""
 
     def at(self, step: SavedStep) -> "JobTarget":
         return replace(self, path=step.fill(self.path), options=self.options.with_paths(step.fill))
@@ -148,7 +155,21 @@ def _target(
     if target.stats:
         options = _of_stats(options, place, written).with_paths(partial(_from, folder))
         return JobTarget(place, _from(folder, target.path), options, stats=True)
-    return JobTarget(place, _from(folder, target.path), options.with_paths(partial(_from, folder)))
+    path, every = _from(folder, target.path), _whole_every(place, target, options)
+    return JobTarget(place, path, options.with_paths(partial(_from, folder)), whole_every=every)
+
+
+def _whole_every(place: int, target: TargetSpec, options: Options) -> int | None:
+    writer = writer_named(options.format)
+    is_chain = writer.encodes and not writer.adds_files and options.base is None
+    if target.whole_every and not is_chain:
+        raise UsageError(
+            f"targets[{place}] has 'whole_every', which is only for 'to: delta' without 'base'."
+        )
+    if writer.encodes and options.base is None and not (is_chain and STEP in target.path):
+        advice = f", or put {STEP} in its path for a chain of steps" * is_chain
+        raise UsageError(f"targets[{place}] needs a base to compare with. Give 'base'{advice}.")
+    return (target.whole_every or _WHOLE_EVERY) if is_chain else None
 
 
 def _of_stats(options: Options, place: int, written: dict[str, Any]) -> Options:

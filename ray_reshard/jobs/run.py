@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING
 import xxhash
 
 from ray_reshard.core.errors import IncompleteCheckpointError, ReshardError
+from ray_reshard.jobs.chains import convert_link, deltas_of
 from ray_reshard.jobs.job import Every, JobFile, JobTarget, read_job
 from ray_reshard.jobs.logs import Secrets, log_event, public_url
 from ray_reshard.jobs.report import RunReport, Status, StepOutcome, summarize
 from ray_reshard.jobs.steps import STEP, SavedStep, find_steps, listing_of
+from ray_reshard.pipeline import Base
 from ray_reshard.running import is_on_nodes, reaching
 from ray_reshard.runtime.executor import open_executor
 from ray_reshard.runtime.progress import Advance
@@ -173,14 +175,22 @@ class Runner:
 
     def _convert(self, step: SavedStep, target: JobTarget, record: JobRecord) -> Report:
         self._cluster.join(target.options.ray)
-        return run_conversion(
-            self._sources(step),
-            target.path,
-            target.options,
-            partial(self._progress, step, target),
-            job_options=self._stamp(target),
-            job=record,
-        )
+
+        def convert(base: Base | None) -> Report:
+            return run_conversion(
+                self._sources(step),
+                target.path,
+                target.options,
+                partial(self._progress, step, target),
+                job_options=self._stamp(target),
+                job=record,
+                base=base,
+                deltas=partial(deltas_of, self._job.targets),
+            )
+
+        if target.whole_every is None:
+            return convert(None)
+        return convert_link(self._job.targets[target.place], step, convert)
 
     def _scan(self, step: SavedStep, target: JobTarget, record: JobRecord) -> bool:
         from ray_reshard.jobs.statistics import write_stats

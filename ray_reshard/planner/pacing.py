@@ -5,7 +5,7 @@ from dataclasses import replace
 from ray_reshard.core.units import GIB, KIB, MIB
 from ray_reshard.planner.bands import MANY_PIECES, SmallPieces
 from ray_reshard.planner.buffers import Buffers
-from ray_reshard.planner.compressed import any_compressed, memory_for_chunks
+from ray_reshard.planner.compressed import any_chunks, any_compressed, memory_for_chunks
 from ray_reshard.planner.costs import traffic_of
 from ray_reshard.planner.parts import Parts
 from ray_reshard.planner.steps import transposes_much
@@ -25,7 +25,7 @@ def choose_pace(
     parts = planner.parts
     total, largest_part = parts.nbytes, int((parts.stop - parts.start).max(initial=0))
     remote_source = any(source.remote for source in planner.sources)
-    compressed = any_compressed(planner.sources)
+    compressed, joins = any_compressed(planner.sources), any_chunks(planner.sources)
     least = largest_part if remote_target else 0
     decoded = memory_for_chunks(memory, least) if compressed else 0
 
@@ -45,7 +45,7 @@ def choose_pace(
         many = _CLUSTER_TASKS if cores == 1 else _PROCESS_TASKS
         task_bytes = max(small, min(total // many, 2 * GIB))
         concurrency = max(1, min(tasks, memory // buffers.total))
-        return Pace(buffers, task_bytes, concurrency, whole_files, joins=compressed)
+        return Pace(buffers, task_bytes, concurrency, whole_files, joins=joins)
 
     if not (remote_source or remote_target):
         pace = pace_for(cores)

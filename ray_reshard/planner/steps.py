@@ -60,6 +60,11 @@ def steps_of(task: Task) -> Iterator[Steps]:
         yield _schedule(task, blocks.take(some), step[some] - step[first], unchecked, keeps)
 
 
+def in_steps(task: Task, blocks: Parts, step: Ints) -> Steps:
+    """Return the ascending steps that a caller has chosen for a task's blocks."""
+    return _schedule(task, blocks, step, np.ones(len(task.predictions), dtype=bool), None)
+
+
 def streams(task: Task) -> bool:
     """Each step reads across all of a transposed copy's source, so then steps should be few."""
     if task.buffers.remote or transposes_much(task.copies):

@@ -11,6 +11,7 @@ import numpy as np
 from ray_reshard.core.arrays import Ints, Mask, distinct, ints
 from ray_reshard.core.compressed import Compressed
 from ray_reshard.core.computed import ORIGIN, Computation, Reduction, sources_of, with_inputs
+from ray_reshard.core.rebuilt import Rebuilt
 from ray_reshard.core.shard import FileImage
 from ray_reshard.core.sources import ZEROS, MemorySource, Source
 from ray_reshard.core.tensor import Pieces
@@ -24,7 +25,7 @@ from ray_reshard.planner.segments import LITERAL, Segments, address, file_of, ov
 from ray_reshard.planner.tiles import demand_of
 
 _ZEROS = MemorySource("zeros", bytes(16))
-_NOT_READ_BY_RANGE = (MemorySource, Computation, Reduction, Compressed)
+_NOT_READ_BY_RANGE = (MemorySource, Computation, Reduction, Compressed, Rebuilt)
 # The places that are tried for the edges of tasks, between compressed chunks.
 _CUTS = 2048
 _SHORTEST_TASK = 32 << 20

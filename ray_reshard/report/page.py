@@ -36,7 +36,7 @@ def render(source: Checkpoint, arrangement: Arrangement, totals: Mapping[str, in
     explained = sorted(((explain_group(group), group.example) for group in groups), key=_busiest)
     data = {
         "url": source.url,
-        "source": f"{cut} ({source.format} format)",
+        "source": f"{cut} ({source.stored_format} format)",
         "target": str(arrangement.mesh),
         "totals": [_total(key, value) for key, value in totals.items()],
         "rankBytes": bytes_per_rank(changes, arrangement.mesh.size),

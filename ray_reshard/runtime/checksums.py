@@ -1,6 +1,6 @@
 """The table of checksums: a row for each stretch of a tensor or a header inside a part."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import pairwise
@@ -79,8 +79,27 @@ def encode(segments: Segments, entries: Sequence[JournalEntry]) -> bytes:
     return parquet.encode(columns, len(start))
 
 
+def after_earlier(data: bytes, earlier: StoredFile, paths: Collection[str]) -> bytes:
+    """Return a table with the rows that an earlier one has for some files, and then its own."""
+    old, new = decode(earlier), _decode(data, earlier.url)
+    rows = np.flatnonzero(np.array([name in paths for name in old.file_names], bool)[old.file])
+    columns: dict[str, parquet.Column] = {}
+    for key in ("file", "tensor"):
+        numbers: dict[str | None, int] = {None: -1}
+        names = [getattr(old, f"{key}_names")[n] for n in getattr(old, key)[rows].tolist()]
+        names += [getattr(new, f"{key}_names")[n] for n in getattr(new, key).tolist()]
+        places = ints([numbers.setdefault(name, len(numbers) - 1) for name in names])
+        columns[key] = Names([name for name in numbers if name is not None], places)
+    for key in ("offset", "length", "xxh3"):
+        columns[key] = np.concatenate([getattr(old, key)[rows], getattr(new, key)])
+    return parquet.encode(columns, len(rows) + len(new.file))
+
+
 def decode(file: StoredFile) -> Checksums:
-    data = file.read_all(_MOST_BYTES)
+    return _decode(file.read_all(_MOST_BYTES), file.url)
+
+
+def _decode(data: bytes, url: str) -> Checksums:
     try:
         columns = parquet.decode(data)
     except ValueError:
@@ -88,9 +107,9 @@ def decode(file: StoredFile) -> Checksums:
     files, tensors, *numbers = map(columns.get, ("file", "tensor", "offset", "length", "xxh3"))
     arrays = [column.astype(np.int64) for column in numbers if isinstance(column, np.ndarray)]
     if not (isinstance(files, Names) and isinstance(tensors, Names) and len(arrays) == 3):
-        raise damaged(file.url)
+        raise damaged(url)
     if (files.places < 0).any():
-        raise damaged(file.url)
+        raise damaged(url)
     offset, length, xxh3 = arrays
     # A null is -1, the last place.
     names = [*files.names], [*tensors.names, None]

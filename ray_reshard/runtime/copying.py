@@ -42,6 +42,14 @@ class Totals:
     retries: int = 0
     errors: Errors = field(default_factory=dict)
 
+    def add(self, outcome: Outcome, retried: int) -> None:
+        self.tasks += 1
+        self.parts += len(outcome.receipts)
+        self.bytes_written += outcome.bytes_written
+        self.traffic += outcome.traffic
+        self.retries += retried
+        add_errors(self.errors, outcome.errors)
+
 
 class Nowhere:
     """In place of an upload, for tasks that only check."""
@@ -120,7 +128,7 @@ class Copying:
             closing(self._outcomes(uploads, set(done), check_finite)) as outcomes,
         ):
             for outcome, retried in outcomes:
-                self._count(outcome, 0 if self._in_threads else retried)
+                self.totals.add(outcome, 0 if self._in_threads else retried)
                 advance(outcome.bytes_written)
                 not_finite |= outcome.not_finite
                 refuse_overflow(outcome, self._planner)
@@ -130,10 +138,7 @@ class Copying:
                         tags, checksums.pack(outcome.stretches, outcome.checksums), check_finite
                     )
         if not_finite:
-            raise DamagedCheckpointError(
-                f"Tensor {self._names_at(not_finite)} of {source_url} holds NaN or infinity. "
-                "Nothing was committed. Convert an earlier checkpoint, or drop --check-finite."
-            )
+            raise not_finite_in(self._planner, not_finite, source_url)
 
     def _outcomes(
         self, uploads: Sequence[Upload | Nowhere], done: set[tuple[int, int]], check_finite: bool
@@ -165,15 +170,10 @@ class Copying:
                 rounds.hold(result[0].kept)
                 yield result
 
-    def _count(self, outcome: Outcome, retried: int) -> None:
-        totals = self.totals
-        totals.tasks += 1
-        totals.parts += len(outcome.receipts)
-        totals.bytes_written += outcome.bytes_written
-        totals.traffic += outcome.traffic
-        totals.retries += retried
-        add_errors(totals.errors, outcome.errors)
 
-    def _names_at(self, addresses: set[int]) -> str:
-        names = self._planner.segments.names_at(ints(sorted(addresses)))
-        return some_names(dict.fromkeys(names), most=20)
+def not_finite_in(planner: Planner, addresses: set[int], url: str) -> DamagedCheckpointError:
+    names = dict.fromkeys(planner.segments.names_at(ints(sorted(addresses))))
+    return DamagedCheckpointError(
+        f"Tensor {some_names(names, most=20)} of {url} holds NaN or infinity. "
+        "Nothing was committed. Convert an earlier checkpoint, or drop --check-finite."
+    )

@@ -7,16 +7,24 @@ import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from typing import IO
 
 import numpy as np
 
-from ray_reshard.core.compressed import Compressed, Decoder
+from ray_reshard.core.compressed import Compressed, Decoder, MemoryRoom, Patched
 from ray_reshard.core.dtypes import SIZE_BY_CODE
 from ray_reshard.core.errors import StorageError
+from ray_reshard.core.rebuilt import BlockCache, Rebuilt
 from ray_reshard.core.sources import MemorySource, Reader, Source
 from ray_reshard.core.units import MIB
-from ray_reshard.planner.compressed import any_compressed, chunks_behind, reaches, request_size
+from ray_reshard.planner.compressed import (
+    any_chunks,
+    chunks_behind,
+    reaches,
+    record_spans,
+    request_size,
+)
 from ray_reshard.planner.reads import Traffic
 from ray_reshard.planner.segments import file_of, offset_of
 from ray_reshard.planner.tasks import Task
@@ -37,10 +45,24 @@ class DecodedChunks:
         self._last_uses: defaultdict[int, list[tuple[int, int, Compressed]]] = defaultdict(list)
         self._uses: Counter[Compressed] = Counter()
         self._lock, self._scratch = threading.Lock(), _Scratch()
-        self.traffic = Traffic()
+        self._traffic, spans = Traffic(), dict[str, tuple[list[int], list[int]]]()
         for task in tasks:
-            if any_compressed(task.sources):
+            if any_chunks(task.sources):
                 self._expect(task)
+            for url, (starts, stops) in record_spans(task)[0].items():
+                ranges = sorted(
+                    {*zip(*spans.get(url, ((), ())), strict=True), *zip(starts, stops, strict=True)}
+                )
+                spans[url] = [start for start, _ in ranges], [stop for _, stop in ranges]
+        for_blocks = buffers.decoded
+        if self._chunks and any(isinstance(s, Rebuilt) for task in tasks for s in task.sources):
+            for_blocks //= 2
+            self._room -= for_blocks
+        self._blocks = BlockCache(for_blocks, spans, self._chunks.get)  # type: ignore[arg-type]
+
+    @property
+    def traffic(self) -> Traffic:
+        return self._traffic + Traffic(self._blocks.requests, self._blocks.nbytes)
 
     def _expect(self, task: Task) -> None:
         for source, reach in reaches(task).items():
@@ -60,6 +82,8 @@ class DecodedChunks:
                 self._uses[used] += 1
 
     def open(self, source: Source) -> Reader:
+        if isinstance(source, Rebuilt):
+            return self._blocks.reader(source)
         return self._chunks[source] if isinstance(source, Compressed) else source.open()
 
     def filled(self, file: int, stop: int) -> None:
@@ -85,6 +109,16 @@ class DecodedChunks:
                 place = np.empty(reach, dtype=np.uint8).data
             else:
                 place = self._scratch.reserve(reach)
+        if isinstance(source, Patched):
+            room = (
+                MemoryRoom(place)
+                if isinstance(place, memoryview)
+                else _InScratch(self._scratch, place)
+            )
+            traffic = Traffic(*source.make(room, self._request))
+            with self._lock:
+                self._traffic += traffic
+            return place
         with closing(source.open(self._request)) as decoder:
             if isinstance(place, memoryview):
                 decoder.read_into(0, place)
@@ -92,7 +126,7 @@ class DecodedChunks:
                 self._scratch.fill(place, reach, decoder)
         if not isinstance(source.file, MemorySource):
             with self._lock:
-                self.traffic += Traffic(decoder.stored.requests, decoder.stored.nbytes)
+                self._traffic += Traffic(decoder.stored.requests, decoder.stored.nbytes)
         return place
 
     def read_scratch(self, offset: int, buffer: memoryview) -> None:
@@ -148,14 +182,17 @@ class _Scratch:
         del self._taken[offset]
 
     def fill(self, offset: int, length: int, decoder: Decoder) -> None:
-        assert self._file is not None
         buffer = np.empty(min(length, MIB), dtype=np.uint8).data
         for start in range(0, length, MIB):
-            block, done = buffer[: length - start], 0
-            decoder.read_into(start, block)
-            with _explained():
-                while done < len(block):
-                    done += os.pwrite(self._file.fileno(), block[done:], offset + start + done)
+            decoder.read_into(start, block := buffer[: length - start])
+            self.write(offset + start, block)
+
+    def write(self, offset: int, data: memoryview) -> None:
+        assert self._file is not None
+        with _explained():
+            while len(data):
+                count = os.pwrite(self._file.fileno(), data, offset)
+                data, offset = data[count:], offset + count
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         assert self._file is not None
@@ -168,6 +205,20 @@ class _Scratch:
     def close(self) -> None:
         if self._file is not None:
             self._file.close()
+
+
+@dataclass(frozen=True, slots=True)
+class _InScratch:
+    """A chunk's place in the temporary file."""
+
+    scratch: _Scratch
+    start: int
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        self.scratch.read_into(self.start + offset, buffer)
+
+    def write(self, offset: int, data: memoryview) -> None:
+        self.scratch.write(self.start + offset, data)
 
 
 @contextmanager

@@ -87,6 +87,7 @@ def check_receipts(
     files = _files_behind(checkpoint.tensors.values(), checkpoint.sources)
     needed = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
     share = min(1.0, needed / max(1, sum(file.size for file in files))) / parts
+    roots = [*roots, *checkpoint.bases]
     stores = {folder: file.store for root in roots for folder, file in _folders(root, files)}
     for recorded in _read_all(stores):
         used = [file for file in files if file.url in recorded.rows]

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+from ray_reshard.containers.index import DeltaIndexError
 from ray_reshard.containers.layout_files import read_rule_layout
 from ray_reshard.containers.merge import adopt, joining
 from ray_reshard.containers.options import ReadOptions
@@ -54,6 +55,7 @@ from ray_reshard.frameworks.registry import (
     checkpoints_in,
     choose,
     file_reader,
+    read_changes,
     read_index,
     several,
 )
@@ -104,7 +106,10 @@ def read_checkpoint(store: Store, url: str, options: ReadOptions) -> Read:
     if re.fullmatch(DESCRIPTION, file.name) and not (is_index and not options.source_layout):
         return _read_folder(folder, options, named=file.name)
     _refuse_unfinished(folder)
-    checkpoint = read_index(folder, file) if is_index else _read_file(file, folder, options)
+    try:
+        checkpoint = read_index(folder, file) if is_index else _read_file(file, folder, options)
+    except DeltaIndexError as stated:
+        return read_changes(folder, stated, options), None
     # A folder with no config may be any that the file was put in, such as a home.
     is_its_own = not {CONFIG, PARAMS, f"{_CONFIG_FOLDER}/"}.isdisjoint(folder.names)
     found = checkpoints_in(folder) if is_its_own else None
@@ -139,6 +144,8 @@ def _read_folder(
         checkpoint = _read_chosen(
             folder, takes_layout if options.source_layout else found, options, named
         )
+        if options.source_layout and checkpoint.chain:
+            layout = _if_only_transforms(options.source_layout)
     else:
         raise _no_checkpoint(folder)
     name = checkpoint.url.removeprefix(f"{folder.url}/")
@@ -147,6 +154,15 @@ def _read_folder(
         checkpoint = _with_files_beside(checkpoint, step, options, checkpoints_in(step))
     checkpoint = _with_files_beside(checkpoint, folder, options, found)
     return _with_components(checkpoint, components), layout
+
+
+def _if_only_transforms(file: StoredFile) -> RuleLayout | None:
+    """A layout of one rank is meant for a delta's step, and any other for its base."""
+    try:
+        layout = read_rule_layout(file)
+    except ReshardError:  # It is a framework's own file.
+        return None
+    return layout if layout.mesh.size == 1 else None
 
 
 def _read_components(folder: Folder) -> dict[str, Checkpoint]:
@@ -243,7 +259,10 @@ def _read_chosen(
     if len(found) > 1 and named is None and FOLDER in folder.folders:
         found = _without_fragments(folder, found)
     chosen = choose(folder, found, named)
-    checkpoint = chosen.reader.read(folder, options)
+    try:
+        checkpoint = chosen.reader.read(folder, options)
+    except DeltaIndexError as stated:  # Only its index tells such a delta from a whole model.
+        return read_changes(folder, stated, options)
     inner = checkpoint.url.removeprefix(f"{folder.url}/")
     if len(found) > 1 and named not in chosen.names and chosen.reader.before_whole_model:
         other = next(each for each in found if each is not chosen)

@@ -39,7 +39,7 @@ from ray_reshard.options import SCHEMES, Options
 from ray_reshard.stages.finding import with_modules_in
 from ray_reshard.stages.merging import merge_of
 from ray_reshard.stages.moving_average import with_average_beside
-from ray_reshard.stages.reading import locate_source, read
+from ray_reshard.stages.reading import locate_source, read, refuse_idle_base
 from ray_reshard.storage.folder import Folder
 from ray_reshard.storage.store import StoredFile
 from ray_reshard.storage.urls import PathOrUrl, locate
@@ -122,6 +122,7 @@ def read_inputs(src: Sources, request: Request, *, predict: bool) -> Inputs:
                 saved = _adapter(folder.url, plain, [source])
         sources.append(source)
         beside.append(saved)
+    refuse_idle_base(options, sources)
     has_base = how is not None and how.needs_base
     if base and has_base:
         sources.append(base)

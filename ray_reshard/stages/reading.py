@@ -3,10 +3,10 @@
 import logging
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ray_reshard.containers.options import ReadOptions
 from ray_reshard.core.checkpoint import CONFIG, Checkpoint
@@ -40,6 +40,9 @@ from ray_reshard.storage.folder import Folder
 from ray_reshard.storage.store import Store, StoredFile
 from ray_reshard.storage.urls import PathOrUrl, find_file, locate
 
+if TYPE_CHECKING:
+    from ray_reshard.stages.bases import BaseReader
+
 log = logging.getLogger(__name__)
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w.-]+)?/?")
@@ -54,7 +57,9 @@ def read(
     predict: bool,
     optimizer: bool = False,
     whole_model: bool = False,
+    depth: int = 0,
 ) -> Checkpoint:
+    """`depth` counts the deltas whose bases have led to this checkpoint."""
     layout_file = None
     if options.source_layout is not None:
         layout_file = _layout_file(options.source_layout, "--source-layout", options)
@@ -68,7 +73,9 @@ def read(
     if isinstance(src, Mapping):
         checkpoint, layout = _read_dict(src, read_options), None
     else:
-        checkpoint, layout = read_checkpoint(*locate_source(src, options), read_options)
+        store, url = locate_source(src, options)
+        bases = partial(base_reader, url, options, predict=predict, depth=depth)
+        checkpoint, layout = read_checkpoint(store, url, replace(read_options, bases=bases))
     own, had_config = _own_config(checkpoint), CONFIG in checkpoint.side_files
     if base is not None:
         checkpoint = with_files_of_base(checkpoint, base, read_options)
@@ -90,6 +97,22 @@ def _read_dict(state: State, options: ReadOptions) -> Checkpoint:
     if options.source_layout is not None:
         raise UsageError("source_layout describes files of ranks, but the source is a dict.")
     return read_state(state)
+
+
+def base_reader(url: str, options: Options, *, predict: bool, depth: int = 0) -> "BaseReader":
+    """A base may go through later stages, which are imported only for a delta."""
+    from ray_reshard.stages.bases import BaseReader
+
+    return BaseReader(url, options, predict, depth)
+
+
+def refuse_idle_base(options: Options, sources: Iterable[Checkpoint]) -> None:
+    is_read = any(source.bases for source in sources)
+    if options.base is not None and not (is_read or writer_named(options.format).encodes):
+        raise UsageError(
+            f"--base {options.base} has no use: the source is no delta that needs a base, and the "
+            "target is none. Drop it, or add --to delta."
+        )
 
 
 def locate_source(src: PathOrUrl, options: Options) -> tuple[Store, str]:
@@ -119,7 +142,9 @@ def _read_base(folder: Folder, options: Options) -> Checkpoint | None:
     if options.into is None and not any(map(re.compile(WHOLE_FILES).fullmatch, folder.files)):
         return None
     try:
-        base, _ = read_checkpoint(folder.store, folder.url, ReadOptions(None, None, False))
+        plain = Options(source_storage=options.source_storage)
+        bases = partial(base_reader, folder.url, plain, predict=False)
+        base, _ = read_checkpoint(folder.store, folder.url, ReadOptions(predict=False, bases=bases))
         prove_complete(base)
     except ReshardError as error:
         if options.into is not None:

@@ -34,11 +34,10 @@ def file_images(
     checkpoint = arrangement.checkpoint
     require_writable(arrangement, writer)
     usual = MAX_FILE_BYTES if writer.one_file else DEFAULT_SHARD_SIZE
-    images = writer.write(
-        arrangement, WriteOptions(usual if shard_bytes is None else shard_bytes, apart)
-    )
+    options = WriteOptions(usual if shard_bytes is None else shard_bytes, apart)
+    images = [] if writer.encodes else writer.write(arrangement, options)
     taken = {image.name for image in images}
-    if manifest.NAME not in taken and not writer.export:
+    if manifest.NAME not in taken and not (writer.export or writer.encodes):
         images += notes.images(checkpoint, writer)
     require_readable(images)
     folders = {name.partition("/")[0] for name in taken}

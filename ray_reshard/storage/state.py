@@ -66,6 +66,8 @@ class Receipt(_Versioned, frozen=True, omit_defaults=True):
     copies: dict[str, int] = {}
     """On how many nodes' own disks each file lies, if on more than one."""
     job: JobRecord | None = None
+    content: str = ""
+    """For a target that is encoded against a base, a hash of all that it says."""
 
     def is_of_job(self, options: str, job: JobRecord | None) -> bool:
         """Whether a job with these options made it, from files that are not known to differ."""
@@ -74,7 +76,17 @@ class Receipt(_Versioned, frozen=True, omit_defaults=True):
         return self.job is None or self.job.has_seen(job)
 
 
-class JournalEntry(msgspec.Struct, frozen=True):
+class EncodedRecord(msgspec.Struct, frozen=True):
+    """What a task has found out in encoding one object."""
+
+    number: int
+    rows: bytes
+    """Little-endian 64-bit numbers for each block: the length of its record, and its notes."""
+    staged: list[str]
+    """The files of the run's folder that hold the records, if the object is none of the target."""
+
+
+class JournalEntry(msgspec.Struct, frozen=True, omit_defaults=True):
     """A finished task."""
 
     parts: list[tuple[int, int, str]]
@@ -82,6 +94,7 @@ class JournalEntry(msgspec.Struct, frozen=True):
     checksums: bytes
     """Little-endian 64-bit triples: start address, stop address and xxh3."""
     finite: bool
+    encoded: EncodedRecord | None = None
 
 
 class RunRecord(_Versioned, frozen=True):
@@ -101,6 +114,12 @@ class RunRecord(_Versioned, frozen=True):
     old: list[str] = []
     entries: list[JournalEntry] = []
     """Those that no batch of the journal holds."""
+    grows: bool = False
+    """Whether the sizes of some files are known only once they are written."""
+    kept: dict[str, int] = {}
+    """The sizes of the files of earlier runs that this one adds to."""
+    follows: str = ""
+    """The `content` of the last of those runs."""
 
     @property
     def is_committing(self) -> bool:
@@ -129,7 +148,7 @@ class TargetState:
         receipt = _decode(listing.files.get("receipt.json"), Receipt)
         _require_inside([*(receipt.files if receipt else ())], f"{url}/{RECEIPT}")
         if run:
-            _require_inside([run.id, *run.receipt.files, *run.old], f"{url}/{RUN}")
+            _require_inside([run.id, *run.receipt.files, *run.old, *run.kept], f"{url}/{RUN}")
         return TargetState(run, receipt, [*listing.files, *listing.folders])
 
 

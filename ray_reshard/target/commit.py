@@ -3,12 +3,14 @@
 A commit that is broken off can be taken up at any point.
 """
 
+import dataclasses
 import logging
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Generator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING
 
 import msgspec
 import xxhash
@@ -20,9 +22,11 @@ from ray_reshard.core.errors import (
     DamagedCheckpointError,
     MispredictedError,
     ReshardError,
+    SequenceError,
     StorageError,
 )
 from ray_reshard.core.shard import FileImage
+from ray_reshard.planner.segments import Segments, file_of
 from ray_reshard.planner.tasks import Planner
 from ray_reshard.runtime import checksums
 from ray_reshard.runtime.compare import check_comparisons
@@ -50,6 +54,9 @@ from ray_reshard.target.folder import Target, Unguarded, confirm, taken_over
 from ray_reshard.target.staging import Journal, read_entries
 from ray_reshard.target.verify import gives_entries, stamp_of
 
+if TYPE_CHECKING:
+    from ray_reshard.target.encoded import EncodedRun
+
 log = logging.getLogger(__name__)
 
 FINITE, REPLICAS = "finite", "replicas"
@@ -65,6 +72,8 @@ class PlannedRun:
     checkpoint: Checkpoint
     planner: Planner
     run: RunRecord
+    encoded: "EncodedRun | None" = None
+    """Set if the target is encoded against a base. `planner` then has only side files."""
 
     @staticmethod
     def of(
@@ -94,9 +103,44 @@ class PlannedRun:
         )
         return PlannedRun(checkpoint, planner, run)
 
+    def encoding(self, encoded: "EncodedRun", follows: str) -> "PlannedRun":
+        """Return the run of an encoded target. Its hash has no name that earlier runs decide."""
+        encoding, sources = encoded.encoding, self.checkpoint.sources
+        hashes = (
+            Segments(encoding.images).fingerprint([]),
+            encoded.planner.segments.fingerprint(sources),
+        )
+        plan = xxhash.xxh3_128_hexdigest(
+            repr((*hashes, encoding.identity, encoding.block)).encode()
+        )
+        receipt = replace(self.run.receipt, plan=plan)
+        run = replace(self.run, receipt=receipt, grows=True, kept=encoding.kept, follows=follows)
+        return PlannedRun(self.checkpoint, self.planner, run, encoded)
+
+    def files_like(self, other: Receipt) -> dict[str, int]:
+        """Return the run's files. A size that is not known beforehand is the other receipt's."""
+        files = self.run.receipt.files
+        if self.encoded is None:
+            return files
+        unsized = {*self.encoded.object_names, *self.encoded.encoding.names}
+        return files | {path: size for path, size in other.files.items() if path in unsized}
+
+    def gives_entries(self, entries: Sequence[JournalEntry], resources: Resources) -> bool:
+        """Whether the source gives the bytes that these tasks wrote."""
+        if self.encoded:
+            return self.encoded.gives_entries(entries, resources)
+        return gives_entries(self.planner, entries, resources)
+
     @property
     def plan(self) -> str:
         return self.run.receipt.plan
+
+
+class AlreadyAddedError(Exception):
+    """The run before this one has added the same content, as shows only once that is encoded."""
+
+
+_NOT_TO_BE_RESUMED = (DamagedCheckpointError, MispredictedError, AlreadyAddedError, SequenceError)
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,7 +177,7 @@ class Transfer:
         self._work, self._target, self._claim = work, target, claim
         self._resources, self._stages = resources, stages
         self._checks, self._roots = work.run.receipt.checked, roots
-        self._copying = Copying(work.planner, target.store, resources)
+        self._planner, self._totals = work.planner, Totals()
         self._entries: list[JournalEntry] = []
         self._batches: list[str] = []
 
@@ -150,12 +194,14 @@ class Transfer:
             run = self._begin() if earlier is None else self._take_up(earlier.run)
             run = self._write(run, is_recorded=earlier is not None)
         with self._stages("commit"):
-            table = checksums.encode(self._work.planner.segments, self._entries)
+            table = checksums.encode(self._planner.segments, self._entries)
+            if run.kept and (before := target.store.stat(target.url_of(CHECKSUMS))):
+                table = checksums.after_earlier(table, before, run.kept)
             run = clear(target, run, old(), self._claim)
             files = range(len(run.receipt.files)) if earlier is None else earlier.files
             place(target, run, files, self._entries, table)
             close(target, run, self._batches)
-        return self._copying.totals
+        return self._totals
 
     def _compare(self, earlier: Resumable | None) -> None:
         """Make the checks of the source.
@@ -171,6 +217,11 @@ class Transfer:
         if passed is None:
             check_comparisons(checkpoint, self._resources)
             check_receipts(checkpoint, self._roots, self._resources)
+            if encoded := self._work.encoded:
+                olds = {name: old for name, _, old in encoded.encoding.pairs if old}
+                check_receipts(
+                    dataclasses.replace(checkpoint, tensors=olds), self._roots, self._resources
+                )
 
     def _begin(self) -> RunRecord:
         target, run = self._target, self._work.run
@@ -188,6 +239,8 @@ class Transfer:
         entries, self._batches = read_entries(target, run)
         if FINITE in self._checks and not all(entry.finite for entry in entries):
             check_only(self._work, [FINITE], self._resources)
+        if self._work.encoded and not run.is_committing:
+            entries = self._work.encoded.usable(target, run, entries)
         self._entries = entries
         if not run.is_committing:
             folder = target.url_of(staging.folder_of(run))
@@ -198,13 +251,13 @@ class Transfer:
     def _write(self, run: RunRecord, *, is_recorded: bool) -> RunRecord:
         """Return the run with the entries that are in no batch, once every part is durable."""
         target, claim = self._target, self._claim
-        done = {(file, part) for entry in self._entries for file, part, _ in entry.parts}
-        tasks = self._copying.run(
-            staging.uploads_of(target, run),
-            done,
-            self._work.checkpoint.url,
-            check_finite=FINITE in self._checks,
-        )
+        if encoded := self._work.encoded:
+            options = {"check_finite": FINITE in self._checks}
+            tasks = encoded.write(
+                target, run, self._entries, self._resources, self._totals, **options
+            )
+        else:
+            tasks = self._copy(run)
         journal = Journal(target, run, claim, is_recorded=is_recorded)
         try:
             with closing(tasks):
@@ -214,13 +267,15 @@ class Transfer:
                     if claim.lost:
                         confirm(claim, target)
             last = journal.finish()
+            if encoded:
+                run = self._finish_encoding(encoded, run)
             self._require_one_source()
         except BaseException as error:
             give_up_soon_if_interrupted(error)
             journal.stop()
             with suppress(StorageError):  # The first failure is the one to report.
                 confirm(claim, target)
-                if isinstance(error, DamagedCheckpointError | MispredictedError):
+                if isinstance(error, _NOT_TO_BE_RESUMED):
                     staging.discard(target, run)
                 else:
                     journal.flush()
@@ -228,11 +283,47 @@ class Transfer:
         self._batches += journal.batches
         return replace(run, entries=[*run.entries, *last])
 
+    def _copy(self, run: RunRecord, written: int = 0) -> Generator[JournalEntry, None, None]:
+        """Run the planner's tasks, but for those done and for the first files if `written`."""
+        parts = self._planner.parts
+        done = {(file, part) for entry in self._entries for file, part, _ in entry.parts}
+        of_written = parts.take(file_of(parts.start) < written)
+        done.update(
+            zip(file_of(of_written.start).tolist(), of_written.number.tolist(), strict=True)
+        )
+        copying = Copying(self._planner, self._target.store, self._resources)
+        copying.totals = self._totals
+        uploads, url = staging.uploads_of(self._target, run), self._work.checkpoint.url
+        return copying.run(uploads, done, url, check_finite=FINITE in self._checks)
+
+    def _finish_encoding(self, encoded: "EncodedRun", run: RunRecord) -> RunRecord:
+        """Write the files that follow the objects, and return the run with every file's size.
+
+        These are few bytes, so they are not journalled, and a resumed run writes them again.
+        """
+        target, written = self._target, len(encoded.object_names)
+        staged = (
+            {} if written else target.store.listing(target.url_of(staging.folder_of(run))).files
+        )
+        self._planner, content = encoded.finish(self._entries, staged)
+        if run.kept and not run.is_committing:
+            if content == run.follows:
+                raise AlreadyAddedError
+            encoded.encoding.require_next(run.follows, content)
+        entries = list(self._copy(run, written))
+        self._entries += entries
+        if not run.is_committing:
+            for upload in staging.uploads_of(target, run)[written:]:
+                upload.sync()
+        segments = self._planner.segments
+        files = dict(zip(segments.names, segments.file_sizes.tolist(), strict=True))
+        receipt = replace(run.receipt, files=files, content=content)
+        return replace(run, receipt=receipt, entries=[*run.entries, *entries])
+
     def _require_one_source(self) -> None:
         work = self._work
-        if stamp_of(work.checkpoint.sources) != work.run.receipt.source_stamp and not gives_entries(
-            work.planner, self._entries, self._resources
-        ):
+        is_as_it_was = stamp_of(work.checkpoint.sources) == work.run.receipt.source_stamp
+        if not (is_as_it_was or work.gives_entries(self._entries, self._resources)):
             raise DamagedCheckpointError(
                 f"A file of {work.checkpoint.url} changed while it was being read. "
                 "Wait until nothing writes to the source, then run again."
@@ -244,7 +335,9 @@ def check_only(work: PlannedRun, checks: Collection[str], resources: Resources) 
     checkpoint = work.checkpoint
     if REPLICAS in checks:
         check_comparisons(replica_comparisons(checkpoint), resources)
-    if FINITE in checks:
+    if FINITE in checks and work.encoded:
+        work.encoded.dry_run(resources, check_finite=True)
+    elif FINITE in checks:
         nowhere = [Nowhere()] * len(work.run.receipt.files)
         copying = Copying(work.planner, LocalStore(), resources)
         list(copying.run(nowhere, (), checkpoint.url, check_finite=True))
@@ -297,10 +390,11 @@ def place(
             if target.missing({paths[number]: run.receipt.files[paths[number]]}):
                 raise
 
+    receipt = replace(run.receipt, files=run.kept | run.receipt.files)
     first_marker = len(paths) - run.markers
     steps: list[Callable[[], None]] = [
         partial(store.put, target.url_of(CHECKSUMS), checksums),
-        partial(store.put, target.url_of(RECEIPT), msgspec.json.encode(run.receipt) + b"\n"),
+        partial(store.put, target.url_of(RECEIPT), msgspec.json.encode(receipt) + b"\n"),
         *(partial(complete, number) for number in numbers if number < first_marker),
     ]
     store.together(*steps)
@@ -313,5 +407,5 @@ def place(
 
 def close(target: Target, run: RunRecord, batches: Sequence[str]) -> None:
     target.delete([RUN, *batches])
-    if not target.s3:
+    if run.grows or not target.s3:
         target.store.delete_folder(target.url_of(staging.folder_of(run)))

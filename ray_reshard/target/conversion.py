@@ -1,6 +1,7 @@
 """One conversion into a target, from its plan to its report."""
 
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -9,8 +10,9 @@ from msgspec import structs
 from ray_reshard.core.collector import without_collection
 from ray_reshard.core.training import NO_STATE, OptimizerState
 from ray_reshard.discovery.file_kinds import likely_step
+from ray_reshard.frameworks.registry import writer_named
 from ray_reshard.options import Options
-from ray_reshard.pipeline import Conversion, lay_out
+from ray_reshard.pipeline import Base, Conversion, encoding_of, lay_out
 from ray_reshard.running import is_on_nodes, predicting_first, resources_for, urls_read
 from ray_reshard.runtime.computing import relative_errors
 from ray_reshard.runtime.copying import Totals
@@ -19,20 +21,28 @@ from ray_reshard.stages.inputs import Sources
 from ray_reshard.storage import retries
 from ray_reshard.storage.claims import Claim
 from ray_reshard.storage.state import JobRecord
-from ray_reshard.storage.urls import PathOrUrl, locate_target
+from ray_reshard.storage.urls import PathOrUrl, locate, locate_target
 from ray_reshard.target import staging
-from ray_reshard.target.commit import FINITE, REPLICAS, PlannedRun, Transfer
+from ray_reshard.target.commit import FINITE, REPLICAS, AlreadyAddedError, PlannedRun, Transfer
 from ray_reshard.target.earlier_runs import (
     EarlierRun,
+    KnownDeltas,
     Preparation,
     TargetContents,
     renew_receipt,
     without_spent_run,
 )
-from ray_reshard.target.folder import Target, claiming, dealt_out, without_comparing_nodes
+from ray_reshard.target.folder import (
+    Target,
+    claiming,
+    dealt_out,
+    refuse_on_nodes,
+    without_comparing_nodes,
+)
 from ray_reshard.target.overlap import (
     files_read,
     privacy_of,
+    refuse_inside_base,
     refuse_overlap,
     refuse_overlap_on_nodes,
     without_side_files_in,
@@ -78,13 +88,18 @@ def run_conversion(
     distrust: bool = False,
     job_options: str = "",
     job: JobRecord | None = None,
+    base: Base | None = None,
+    deltas: KnownDeltas = dict,
 ) -> Report:
     """Convert, resume, or find that nothing is left to do.
 
-    With `distrust`, a finished target is verified before it counts as done.
+    With `distrust`, a finished target is verified before it counts as done. A job gives the
+    `base` that it has chosen for a delta, and the `deltas` that it has written.
     """
     with retries.retrying_for(options.retry_for):
-        converting = _ConversionRun(src, dst, options, progress, distrust, job_options, job)
+        converting = _ConversionRun(
+            src, dst, options, progress, distrust, job_options, job, base, deltas
+        )
         return predicting_first(converting.attempt)
 
 
@@ -94,6 +109,10 @@ def _with_step(job: JobRecord, url: str, root: str) -> JobRecord:
         return job
     steps = map(likely_step, url.removeprefix(f"{root}/").split("/"))
     return structs.replace(job, step=next((step for step in steps if step is not None), None))
+
+
+class _StalePlanError(Exception):
+    """The target has gained a file since this run chose the name of its own."""
 
 
 class _ConversionRun:
@@ -106,6 +125,8 @@ class _ConversionRun:
         distrust: bool,
         job_options: str,
         job: JobRecord | None,
+        base: Base | None,
+        deltas: KnownDeltas,
     ) -> None:
         self._started, self._retries, self._stages = time.monotonic(), retries.count(), Timings()
         self._src, self._options, self._progress = src, options, progress
@@ -114,7 +135,11 @@ class _ConversionRun:
         self._target = without_comparing_nodes(Target(*locate_target(dst, options.target_storage)))
         self._removed: list[str] = []
         self._nodes: dict[str, list[str]] = {}
-        self._roots = urls_read(src, options)
+        self._roots, self._base, self._deltas = urls_read(src, options), base, deltas
+        if writer_named(options.format).encodes:
+            self._base = base = base or Base.of(options, dst)
+            refuse_on_nodes(self._target.url, options.format)
+            self._roots += [locate(base.location, base.storage)[1]] if base.location else []
         refuse_overlap(self._roots, self._target.url)
         refuse_overlap_on_nodes(self._roots, self._target.url)
 
@@ -136,8 +161,9 @@ class _ConversionRun:
         if is_tidy and self._earlier.is_done(contents, work):
             renew_receipt(contents, work, overwrite=self._options.overwrite)
             return self._report(conversion, None)
-        with claiming(self._target) as claim:
+        with claiming(self._target) as claim, suppress(_StalePlanError):
             return self._report(conversion, self._run(work, conversion, claim))
+        return self.attempt(predict)
 
     def _dealt_out(self, conversion: Conversion, work: PlannedRun) -> PlannedRun:
         receipt, ranks = work.run.receipt, conversion.arrangement.mesh.size
@@ -155,24 +181,35 @@ class _ConversionRun:
 
         An earlier run with another plan may have found the predictions wrong.
         """
-        conversion, work = self._plan(predict)
+        conversion, work = self._plan(contents, predict)
         if contents.plan in (None, work.plan) or work.checkpoint.predictions is None:
             return conversion, work
-        return self._plan(False)
+        return self._plan(contents, False)
 
     @without_collection()
-    def _plan(self, predict: bool) -> tuple[Conversion, PlannedRun]:
+    def _plan(self, contents: TargetContents, predict: bool) -> tuple[Conversion, PlannedRun]:
         options, url = self._options, self._target.url
         conversion = lay_out(self._src, options, predict=predict, apart=is_on_nodes(url))
         conversion = without_side_files_in(url, conversion)
-        checkpoint = conversion.arrangement.checkpoint
-        refuse_overlap(files_read(checkpoint), self._target.url)
+        checkpoint, writer, encoded = conversion.arrangement.checkpoint, conversion.writer, None
+        refuse_inside_base(conversion.source.bases, url)
+        kept, follows = contents.added_to(writer, overwrite=options.overwrite)
+        if self._base is not None:
+            from ray_reshard.target.encoded import EncodedRun
+
+            encoding = encoding_of(
+                conversion, self._src, options, url, self._base, kept, predict=predict
+            )
+            refuse_inside_base(encoding.bases, url)
+            checkpoint, encoded = encoding.checkpoint, EncodedRun(encoding)
+            conversion = replace(conversion, images=encoded.first_images())
+        refuse_overlap(files_read(checkpoint), url)
         checks = [FINITE] * options.check_finite + [REPLICAS] * options.check_replicas
-        name = conversion.writer.name
         self._job = self._job and _with_step(self._job, conversion.source.url, self._roots[0])
-        return conversion, PlannedRun.of(
-            checkpoint, conversion.images, name, checks, self._job_options, self._job
+        work = PlannedRun.of(
+            checkpoint, conversion.images, writer.name, checks, self._job_options, self._job
         )
+        return conversion, work.encoding(encoded, follows) if encoded else work
 
     def _run(self, work: PlannedRun, conversion: Conversion, claim: Claim) -> Totals | None:
         target, writer = self._target, conversion.writer
@@ -181,11 +218,16 @@ class _ConversionRun:
         if self._earlier.is_done(contents, work):
             staging.sweep(target)
             return None
-        preparation = Preparation(work, writer, overwrite=self._options.overwrite)
+        if contents.added_to(writer, overwrite=self._options.overwrite)[0] != work.run.kept:
+            raise _StalePlanError
+        preparation = Preparation(work, writer, self._deltas, overwrite=self._options.overwrite)
         earlier = preparation.make(contents, is_same=self._earlier.is_same(contents, work))
         with resources_for(self._options, self._progress) as resources:
             transfer = Transfer(work, target, claim, resources, self._stages, self._roots)
-            totals = transfer(earlier, partial(preparation.old_files, target))
+            try:
+                totals = transfer(earlier, partial(preparation.old_files, target))
+            except AlreadyAddedError:
+                return None
             totals.retries += resources.executor.resubmitted
         self._removed = preparation.replacement.removed
         return totals

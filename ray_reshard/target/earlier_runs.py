@@ -1,7 +1,8 @@
 """What a target holds already, whether that is this run's result, and whether the run may go on."""
 
 import logging
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
@@ -16,13 +17,13 @@ from ray_reshard.frameworks.framework import Writer
 from ray_reshard.options import Options
 from ray_reshard.pipeline import Conversion
 from ray_reshard.planner.segments import file_of
-from ray_reshard.planner.tasks import Planner
 from ray_reshard.running import resources_for
 from ray_reshard.runtime.compare import check_comparisons
 from ray_reshard.runtime.progress import Progress, Timings
 from ray_reshard.runtime.resources import Resources
 from ray_reshard.storage.folder import Folder
 from ray_reshard.storage.state import FOLDER, RECEIPT, JobRecord, Receipt, RunRecord, TargetState
+from ray_reshard.storage.store import Store
 from ray_reshard.target import staging
 from ray_reshard.target.commit import OldFiles, PlannedRun, Resumable, check_only
 from ray_reshard.target.folder import Target, claiming
@@ -36,7 +37,7 @@ from ray_reshard.target.old_files import (
 )
 from ray_reshard.target.overlap import files_read, refuse_overlap
 from ray_reshard.target.staging import read_entries
-from ray_reshard.target.verify import gives_entries, gives_files, is_intact
+from ray_reshard.target.verify import gives_files, is_intact
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +45,14 @@ _CONFIRMED: set[tuple[str, ...]] = set()
 """Targets, plans and stamps whose source has been read again, so that a watching job reads once."""
 # A smaller source is read again in a moment, so its target is left untouched.
 _WORTH_RENEWING = 64 * MIB
+
+
+KnownDeltas = Callable[[], Mapping[str, Store]]
+"""Lists folders that may be deltas on a target, apart from those near it: a job's other targets."""
+
+
+class OtherRunError(TargetError):
+    """The target holds an unfinished run that is not this one."""
 
 
 class LaterStepError(TargetError):
@@ -81,7 +90,18 @@ class TargetContents:
         return receipt.plan if receipt else None
 
     def _missing(self, work: PlannedRun) -> list[str]:
-        return self.target.missing(work.run.receipt.files)
+        return self.target.missing(work.files_like(self.state.receipt or work.run.receipt))
+
+    def added_to(self, writer: Writer, *, overwrite: bool) -> tuple[dict[str, int], str]:
+        """Return the files that a run of this writer would keep, and the last run's `content`."""
+        run, receipt = self.state.run, self.state.receipt
+        if overwrite or not writer.adds_files:
+            return {}, ""
+        if run and run.receipt.format == writer.name:
+            return run.kept, run.follows
+        if receipt and receipt.format == writer.name:
+            return receipt.files, receipt.content
+        return {}, ""
 
     def refuse_earlier_step(self, job: JobRecord | None) -> None:
         receipt = self.state.receipt
@@ -110,7 +130,8 @@ class TargetContents:
             )
         elif self.state.receipt:
             why = ": it holds the result of other options, or of another or an earlier source"
-            ours, theirs = work.run.receipt.files if work else {}, self.state.receipt.files
+            theirs = self.state.receipt.files
+            ours = work.files_like(self.state.receipt) if work else {}
             odd = sorted({path for path, _ in ours.items() ^ theirs.items()})
             if work and odd and len(odd) < len(ours):
                 why += f", and differs in {some_names(odd)}"
@@ -123,8 +144,10 @@ class TargetContents:
 class Preparation:
     """Makes way for a run. The caller holds the claim."""
 
-    def __init__(self, work: PlannedRun, writer: Writer, *, overwrite: bool) -> None:
-        self._work, self._overwrite = work, overwrite
+    def __init__(
+        self, work: PlannedRun, writer: Writer, deltas: KnownDeltas, *, overwrite: bool
+    ) -> None:
+        self._work, self._overwrite, self._deltas = work, overwrite, deltas
         self._new = NewCheckpoint(work.checkpoint, writer, work.run.receipt.files)
         self._broken: RunRecord | None = None
         self.replacement = Replacement([], [])
@@ -145,7 +168,7 @@ class Preparation:
                     )
                 staging.discard(target, run)
                 contents = TargetContents.of(target)
-        elif not (self._overwrite or contents.is_empty):
+        elif not (self._overwrite or contents.is_empty or work.run.kept):
             raise contents.not_empty(work)
         elif any(map(staging.is_litter, contents.state.names)):
             staging.sweep(target)
@@ -168,13 +191,35 @@ class Preparation:
         self._contents = contents
         if contents.is_empty:
             return
-        found = self._new.replaces(contents.folder, contents.state.receipt)
+        if kept := self._work.run.kept:
+            self._require_only(contents, kept)
+            return
+        found = self._new.replaces(contents.folder, receipt := contents.state.receipt)
         # What has turned up beside a run of ours, such as a log, is no reason to stop it.
         if found.removed and not self._overwrite:
             raise contents.not_empty(self._work)
+        # To write the same bytes again, over a damaged copy, only mends what builds on them.
+        if not (receipt and _origin(receipt) == _origin(self._work.run.receipt)):
+            _refuse_to_strand(contents.folder, found, self._deltas)
         if found != self.replacement:
             announce(contents.target.url, found)
         self.replacement = found
+
+    def _require_only(self, contents: TargetContents, kept: Collection[str]) -> None:
+        """A run that adds files replaces none, and follows none but those that it knows."""
+        is_like = re.compile(self._new.writer.files).fullmatch
+        if others := [name for name in contents.folder.files if is_like(name) and name not in kept]:
+            raise TargetError(
+                f"The target {contents.target.url} holds {some_names(others)}, which no conversion "
+                "wrote, so nothing shows what may follow it. Choose another target."
+            )
+
+
+def _refuse_to_strand(folder: Folder, found: Replacement, deltas: KnownDeltas) -> None:
+    if found.removed:
+        from ray_reshard.target.dependents import refuse_to_strand
+
+        refuse_to_strand(folder, found.removed, deltas())
 
 
 def _other_run(target: Target, run: RunRecord, work: PlannedRun) -> TargetError:
@@ -184,7 +229,7 @@ def _other_run(target: Target, run: RunRecord, work: PlannedRun) -> TargetError:
         why = f"of {run.source}, which has changed since, or was read with other options"
     else:
         why = "with other options"
-    return TargetError(
+    return OtherRunError(
         f"The target {target.url} holds an unfinished conversion {why}. The two cannot be mixed. "
         f"Give --overwrite to start over, or run 'ray-reshard clean {target.url}'."
     )
@@ -231,7 +276,7 @@ class EarlierRun:
     def is_same(self, contents: TargetContents, work: PlannedRun) -> bool:
         """Whether the unfinished run has so far written what this one would."""
         run, ours = contents.state.run, work.run
-        if run is None or [*run.receipt.files.items()] != [*ours.receipt.files.items()]:
+        if run is None or [*run.receipt.files.items()] != [*work.files_like(run.receipt).items()]:
             return False
         if run.receipt.plan != work.plan and run.source_hash != ours.source_hash:
             return False
@@ -239,14 +284,22 @@ class EarlierRun:
             return True
         entries, _ = read_entries(contents.target, run)
         with self._comparing() as resources:
-            return gives_entries(work.planner, entries, resources)
+            return work.gives_entries(entries, resources)
 
     def is_done(self, contents: TargetContents, work: PlannedRun) -> bool:
         """Whether the target is finished, and this run would give it the same bytes."""
         target, receipt = contents.target, contents.state.receipt
         if receipt is None or contents.state.run or self._is_stale:
             return False
-        ours, paths = work.run.receipt.files, self._deciding_files(receipt, work)
+        if work.encoded and not work.encoded.object_names:
+            # Whether such a run has anything to add shows only once it has encoded the step.
+            is_same = _origin(receipt) == _origin(work.run.receipt)
+            return (
+                is_same
+                and not target.missing(receipt.files)
+                and self._holds_result(target, receipt, work, set())
+            )
+        ours, paths = work.files_like(receipt), self._deciding_files(receipt, work)
         if any(ours.get(path) != receipt.files.get(path) for path in paths):
             return False
         if target.missing({path: size for path, size in receipt.files.items() if path in ours}):
@@ -285,7 +338,10 @@ class EarlierRun:
             return True
         with self._comparing() as resources:
             if is_in_doubt:
-                if not gives_files(work.planner, target, paths, resources):
+                if work.encoded:
+                    if not work.encoded.gives_target(target, receipt, paths, resources):
+                        return False
+                elif not gives_files(work.planner, target, paths, resources):
                     return False
                 check_comparisons(work.checkpoint, resources)
                 _CONFIRMED.add(pair)
@@ -313,7 +369,7 @@ def _weights(work: PlannedRun) -> set[str]:
 
 
 def planned_removal(
-    target: Target, conversion: Conversion, planner: Planner, options: Options
+    target: Target, conversion: Conversion, paths: Collection[str], options: Options
 ) -> Replacement:
     """Return what a conversion would remove from its target, for `plan`.
 
@@ -326,9 +382,14 @@ def planned_removal(
     try:
         refuse_overlap(files_read(checkpoint), target.url)
         contents = TargetContents.of(target)
-        if not contents.is_empty:
-            new = NewCheckpoint(checkpoint, conversion.writer, planner.segments.names)
-            return new.replaces(contents.folder, contents.state.receipt)
+        if not (
+            contents.is_empty
+            or contents.added_to(conversion.writer, overwrite=options.overwrite)[0]
+        ):
+            new = NewCheckpoint(checkpoint, conversion.writer, paths)
+            found = new.replaces(contents.folder, contents.state.receipt)
+            _refuse_to_strand(contents.folder, found, dict)
+            return found
     except ReshardError as error:
         if options.overwrite:
             raise

@@ -142,6 +142,14 @@ def without_comparing_nodes(target: Target) -> Target:
     return replace(target, store=replace(NodesStore.of_this_command(target.url), compares=False))
 
 
+def refuse_on_nodes(url: str, format_name: str) -> None:
+    if is_on_nodes(url):
+        raise UsageError(
+            f"--to {format_name} has no files of ranks to deal out to nodes. Write it to shared "
+            "storage or to a bucket."
+        )
+
+
 def dealt_out(
     target: Target, sizes: Mapping[str, int], writer: Writer, ranks: int, options: Options
 ) -> tuple[Target, dict[str, list[str]]]:

@@ -36,6 +36,16 @@ def refuse_overlap(source_urls: Iterable[str], target_url: str) -> None:
         )
 
 
+def refuse_inside_base(bases: Iterable[str], target_url: str) -> None:
+    """New files in a base's folder could change how it reads, and break what builds on it."""
+    for base in bases:
+        if first_inside(base, [target_url]):
+            raise TargetError(
+                f"The target {target_url} is or lies in {base}, which is the base of a delta and "
+                "is never changed. Choose a target beside it."
+            )
+
+
 def without_side_files_in(folder: str, conversion: Conversion) -> Conversion:
     """Leave out the side files that lie in the target, as they can if it is inside the source."""
     checkpoint, strays = conversion.arrangement.checkpoint, set()

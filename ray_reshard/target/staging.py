@@ -3,7 +3,7 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import msgspec
 from msgspec.structs import replace
@@ -11,7 +11,15 @@ from msgspec.structs import replace
 from ray_reshard.core.errors import ReshardError
 from ray_reshard.storage import retries
 from ray_reshard.storage.claims import Claim
-from ray_reshard.storage.state import CHECKSUMS, FOLDER, RECEIPT, RUN, JournalEntry, RunRecord
+from ray_reshard.storage.state import (
+    CHECKSUMS,
+    FOLDER,
+    RECEIPT,
+    RUN,
+    JournalEntry,
+    RunRecord,
+    TargetState,
+)
 from ray_reshard.storage.store import StoredFile, Upload
 from ray_reshard.target.folder import CLAIM, Target
 
@@ -47,6 +55,13 @@ def begin(target: Target, run: RunRecord) -> RunRecord:
     return replace(run, stage="writing", uploads=handles)
 
 
+def begin_again(target: Target, run: RunRecord, numbers: Sequence[int]) -> None:
+    """Empty some of a run's files. An upload to S3 needs no such thing: it has the parts named."""
+    staged = list(_staged(target, run))
+    if not target.s3:
+        target.store.map(lambda number: target.store.begin(*staged[number]), numbers)
+
+
 def uploads_of(target: Target, run: RunRecord) -> list[Upload]:
     """Return the upload of each file of a run.
 
@@ -79,13 +94,17 @@ def _are_open(target: Target, run: RunRecord) -> list[bool]:
     urls, in_place = {name: url for url, _, name in staged}, target.store.is_in_place
     sizes = {f.url: f.size for f in files.values() if in_place(f, urls.get(f.url, ""), 1)}
     # Only a local file has its size from the start.
-    return [n in sizes and (target.store.remote or sizes[n] == size) for _, size, n in staged]
+    is_unsized = target.store.remote or (run.grows and not run.is_committing)
+    return [n in sizes and (is_unsized or sizes[n] == size) for _, size, n in staged]
 
 
 def discard(target: Target, run: RunRecord) -> None:
     """Remove a run. Of a broken commit, a checkpoint stays only if it is whole."""
     if run.stage == "placing" and still_open(target, run) != []:
-        _remove_checkpoint(target, [*reversed(run.receipt.files)], run.markers)
+        if run.kept:
+            _take_back(target, run)
+        else:
+            _remove_checkpoint(target, [*reversed(run.receipt.files)], run.markers)
     elif run.stage == "clearing" and len(target.files(run.old)) < len(run.old):
         _remove_checkpoint(target, run.old, 0)
     if run.stage == "starting":
@@ -99,6 +118,14 @@ def discard(target: Target, run: RunRecord) -> None:
 def _remove_checkpoint(target: Target, paths: list[str], markers: int) -> None:
     target.delete(paths[:markers])
     target.delete([RECEIPT, CHECKSUMS, *paths[markers:]])
+
+
+def _take_back(target: Target, run: RunRecord) -> None:
+    """Make the receipt that of the earlier runs again, whose files this one has not touched."""
+    receipt = TargetState.read(target.store, target.url).receipt
+    if receipt and receipt.files != run.kept:
+        earlier = replace(receipt, plan="", files=run.kept, content=run.follows, job=None)
+        target.store.put(target.url_of(RECEIPT), msgspec.json.encode(earlier) + b"\n")
 
 
 def _abort_unrecorded(target: Target, run: RunRecord, keep: Collection[str] = ()) -> None:

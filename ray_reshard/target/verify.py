@@ -33,7 +33,8 @@ log = logging.getLogger(__name__)
 class Damage:
     """A stretch of a target that is not as it was written.
 
-    `tensor` is None for a file's own structure, or for a file that is missing or cut.
+    `tensor` is None for a file's own structure, or for a file that is missing or cut. If a delta
+    cannot be rebuilt, `file` is empty, and `problem` is the whole message.
     """
 
     file: str
@@ -78,7 +79,8 @@ def is_intact(target: Target, receipt: Receipt, resources: Resources) -> bool:
 
 def _rows_by_file(table: Checksums, receipt: Receipt, url: str) -> dict[str, Ints]:
     """Prove as well that the rows cover every byte, so that none goes unchecked."""
-    rows_of = table.rows_by_file()
+    # A run that was to add a file, and was removed, may have left that file's rows.
+    rows_of = {path: rows for path, rows in table.rows_by_file().items() if path in receipt.files}
     sizes = {path: int(table.length[rows].sum()) for path, rows in rows_of.items() if len(rows)}
     if sizes != {path: size for path, size in receipt.files.items() if size}:
         raise checksums.damaged(url)

@@ -7,9 +7,8 @@ import pytest
 
 import ray_reshard
 from ray_reshard.core import limits
-from ray_reshard.frameworks.registry import WRITERS
 from tests.support.llama import save_llama
-from tests.support.places import converted, in_format, keys_of, put, visible
+from tests.support.places import WHOLE_WRITERS, converted, in_format, keys_of, put, visible
 from tests.support.shared import shared_path
 
 CARRIED = [
@@ -181,7 +180,7 @@ def test_the_file_of_rank_0_is_the_model_only_if_no_other_rank_differs(tmp_path,
             ray_reshard.load(file)
 
 
-@pytest.mark.parametrize("to", [name for name in WRITERS if name != "peft"])
+@pytest.mark.parametrize("to", [name for name in WHOLE_WRITERS if name != "peft"])
 def test_they_pass_through_every_format_and_gain_nothing(tmp_path, src, to):
     carried = put(src, "README.md", "additional_chat_templates/a.jinja")
     put(src, "manifest.json", "strategy.json")

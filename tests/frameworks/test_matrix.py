@@ -6,7 +6,7 @@ import pytest
 
 import ray_reshard
 from ray_reshard.core.errors import ReshardError
-from ray_reshard.frameworks.registry import WRITERS
+from tests.support.places import WHOLE_WRITERS
 from tests.support.shared import shared_path
 from tests.support.tensors import assert_same_bits, load_file
 
@@ -37,7 +37,9 @@ OTHERS = [
 SHARDED = ["ranks", "dcp", "torch", "paddle", "paddle-static", "mindspore"]
 FOR_ANY_TENSORS = ["safetensors", "orbax", *SHARDED]
 APART = ["deepspeed", "peft"]
-FOR_A_MODEL = [name for name in WRITERS if name not in FOR_ANY_TENSORS + APART and "." not in name]
+FOR_A_MODEL = [
+    name for name in WHOLE_WRITERS if name not in FOR_ANY_TENSORS + APART and "." not in name
+]
 CANNOT_HOLD = {"paddle-static": "float8", "mindspore": "float8|empty"}
 
 

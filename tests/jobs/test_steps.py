@@ -6,11 +6,11 @@ import pytest
 
 import ray_reshard
 from ray_reshard.core.errors import UsageError
-from ray_reshard.frameworks.registry import WRITERS
 from ray_reshard.jobs.run import run
 from tests.support.jobs import save_steps, save_trained_llama, statuses, weights_at, write_job
 from tests.support.llama import files_of
 from tests.support.outcomes import layout_file
+from tests.support.places import WHOLE_WRITERS
 from tests.support.tensors import assert_same_bits, load_whole, save_file
 
 # These write the files of `safetensors` and of `dcp`.
@@ -65,10 +65,10 @@ def test_latest_is_the_highest_finished_step(tmp_path):
     assert_same_bits(load_whole(tmp_path / "out/3"), weights_at(3))
 
 
-@pytest.mark.parametrize("to", [name for name in WRITERS if not name.startswith(SAME_FILES)])
+@pytest.mark.parametrize("to", [name for name in WHOLE_WRITERS if not name.startswith(SAME_FILES)])
 def test_a_save_in_progress_is_unfinished_in_every_format(tmp_path, to):
     save_trained_llama(tmp_path / "llama")
-    cut = {"tp": 2} if WRITERS[to].sharded else {"max_shard_size": 40_000}
+    cut = {"tp": 2} if WHOLE_WRITERS[to].sharded else {"max_shard_size": 40_000}
     ray_reshard.convert(tmp_path / "llama", tmp_path / "whole", to=to, **cut)
     shutil.copytree(
         tmp_path / "whole", step := tmp_path / "runs/step_1", ignore=lambda *_: [".ray-reshard"]

@@ -12,6 +12,7 @@ import pytest
 import ray_reshard
 from tests.support import maxtext, models
 from tests.support.command import run
+from tests.support.deltas import save_slime_version, stepped
 from tests.support.manual import ON_A_CLUSTER, ROOT, commands, examples
 from tests.support.quantised import adapter_for
 from tests.support.shared import shared_path
@@ -121,6 +122,14 @@ def bare_ranks(path):
     shutil.rmtree(path / ".ray-reshard")
 
 
+def slime_versions(path):
+    llama(Path("base-model"))
+    tensors = load_file(Path("base-model/model.safetensors"))
+    for version in (1, 2):
+        old, tensors = tensors, stepped(tensors, version)
+        save_slime_version(path.parent, version, tensors, old)
+
+
 def reference(relative):
     return lambda path: path.symlink_to(shared_path(f"fixtures/{relative}"))
 
@@ -132,6 +141,7 @@ STAND_INS = {
     **dict.fromkeys(["code-model", "math-model"], llama),
     "lora-run": adapted,
     "ema-run": averaged,
+    "slime-run/weight_v000002": slime_versions,
     **dict.fromkeys(["checkpoint-500", "trainer-run/checkpoint-500"], trainer),
     **dict.fromkeys(["shards", "bare-ranks"], bare_ranks),
     "olmo-run/step1000": lambda path: path.symlink_to(shared_path("cases/olmo-core/src")),

@@ -54,7 +54,10 @@ def test_a_command_has_the_flags_of_its_function(name):
 
 def test_a_job_takes_every_option():
     definitions = json.loads(schemas()["job.json"])["$defs"]
-    assert definitions["TargetSpec"]["properties"].keys() - {"path", "stats"} == DECLARED.keys()
+    assert (
+        definitions["TargetSpec"]["properties"].keys() - {"path", "stats", "whole_every"}
+        == DECLARED.keys()
+    )
 
 
 def test_the_manual_has_every_option():

@@ -12,9 +12,11 @@ import ray
 import ray_reshard
 from ray_reshard.runtime.executor import open_executor
 from tests.support.command import run
+from tests.support.deltas import save, save_slime_version, stepped
 from tests.support.llama import files_of, save_llama
 from tests.support.manual import commands, example_on_a_cluster
 from tests.support.models import Bench, llama
+from tests.support.places import converted
 from tests.support.tensors import assert_same_bits, load_whole
 
 
@@ -89,6 +91,23 @@ def test_a_cluster_converts_between_buckets_with_the_drivers_settings(cluster, t
     assert "Equal" in run("diff", source, s3.url("tp4"), "--ray", cluster.address).stdout
     ray_reshard.convert(s3.url("tp4"), tmp_path / "whole")
     assert_same_bits(load_whole(tmp_path / "whole"), model[1])
+
+
+def test_a_cluster_writes_and_rebuilds_deltas_as_threads_do(cluster, tmp_path, model, s3):
+    new, on_ray = stepped(model[1], 0), {"ray": cluster.address}
+    step, base = save(tmp_path / "step", new, None), s3.upload(model[0], "base")
+    shutil.copy(model[0] / "config.json", step)
+    version = save_slime_version(tmp_path, 1, new, model[1])
+    with open_executor(cluster.address):
+        for to in ("delta", "vllm-patch"):
+            ray_reshard.convert(step, tmp_path / to, to=to, base=base, **on_ray)
+            threads = converted(step, tmp_path / f"threads-{to}", to=to, base=base)
+            assert files_of(tmp_path / to) == threads
+        ray_reshard.convert(step, s3.url("delta"), to="delta", base=base, **on_ray)
+        assert ray_reshard.verify(s3.url("delta"), **on_ray).intact
+        ray_reshard.convert(s3.url("delta"), tmp_path / "rebuilt", **on_ray)
+        assert ray_reshard.diff(version, step, base=base, **on_ray).equal
+    assert_same_bits(load_whole(tmp_path / "rebuilt"), new)
 
 
 def test_the_manuals_recipe_for_a_cluster(cluster, tmp_path, s3):

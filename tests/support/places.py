@@ -9,7 +9,9 @@ from ray_reshard.frameworks.registry import WRITERS
 from tests.support.llama import files_of
 from tests.support.tensors import load_file, save_file
 
-MARKERS = r"manifest\.json|model\.safetensors(\.index\.json)?|\.metadata|strategy\.\w+"
+WHOLE_WRITERS = {name: writer for name, writer in WRITERS.items() if not writer.encodes}
+"""The formats that need no base."""
+MARKERS = r"(manifest|delta)\.json|model\.safetensors(\.index\.json)?|\.metadata|strategy\.\w+"
 
 
 def keys_of(bucket, path):

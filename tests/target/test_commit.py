@@ -9,10 +9,16 @@ import pytest
 
 import ray_reshard
 from ray_reshard import ReshardError
-from ray_reshard.frameworks.registry import WRITERS
 from tests.support.drivers import Driver, Trap
 from tests.support.llama import files_of, save_llama
-from tests.support.places import assert_whole_or_nothing, converted, in_format, ready_for, visible
+from tests.support.places import (
+    WHOLE_WRITERS,
+    assert_whole_or_nothing,
+    converted,
+    in_format,
+    ready_for,
+    visible,
+)
 from tests.support.tensors import save_file
 
 ONES = np.ones((2, 2), np.float32)
@@ -68,7 +74,7 @@ def test_another_plan_replaces_a_broken_commit(tmp_path, small, out):
 # With no receipt, DeepSpeed's global_step0 is a step of a training run.
 @pytest.mark.parametrize(
     ("to", "with_receipt"),
-    [(to, kept) for to in WRITERS for kept in (True, False) if kept or to != "deepspeed"],
+    [(to, kept) for to in WHOLE_WRITERS for kept in (True, False) if kept or to != "deepspeed"],
 )
 def test_overwrite_removes_any_format_and_keeps_the_rest(tmp_path, small, out, to, with_receipt):
     ray_reshard.convert(ready_for(to, small), out, **in_format(to))

@@ -11,12 +11,11 @@ import xxhash
 
 import ray_reshard
 from ray_reshard import ReshardError
-from ray_reshard.frameworks.registry import WRITERS
 from tests.support.command import run
 from tests.support.drivers import Driver, Trap
 from tests.support.llama import save_llama
 from tests.support.outcomes import layout_file
-from tests.support.places import converted, in_format, visible
+from tests.support.places import WHOLE_WRITERS, converted, in_format, visible
 from tests.support.tensors import load_whole, save_file
 
 ONES = np.ones((4, 2), np.float32)
@@ -35,7 +34,9 @@ def refused(source, out, pattern, **options):
     assert not out.exists()
 
 
-@pytest.mark.parametrize("to", [name for name in WRITERS if not WRITERS[name].takes_adapter])
+@pytest.mark.parametrize(
+    "to", [name for name in WHOLE_WRITERS if not WHOLE_WRITERS[name].takes_adapter]
+)
 def test_verify_names_the_file_and_tensor_of_a_flipped_bit(tmp_path, out, to):
     row = save_llama(tmp_path / "source")[UP][0]
     row = (row.astype(np.float32) if to == "deepspeed" else row).tobytes()

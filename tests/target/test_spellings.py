@@ -12,10 +12,17 @@ from hypothesis import strategies as st
 import ray_reshard
 from ray_reshard import ReshardError
 from ray_reshard.core.errors import UsageError
-from ray_reshard.frameworks.registry import WRITERS
 from ray_reshard.storage.urls import first_inside
 from tests.support.llama import files_of, save_llama
-from tests.support.places import converted, in_format, keys_of, put, ready_for, visible
+from tests.support.places import (
+    WHOLE_WRITERS,
+    converted,
+    in_format,
+    keys_of,
+    put,
+    ready_for,
+    visible,
+)
 from tests.support.tensors import save_file
 
 FOREIGN = ["notes.txt", "train_config.json", "vocab.py", "xgb.model", "logs/a.log", "ema/w.pt"]
@@ -33,7 +40,7 @@ SPELLINGS = [
 ]
 
 
-@pytest.mark.parametrize("to", WRITERS)
+@pytest.mark.parametrize("to", WHOLE_WRITERS)
 @settings(max_examples=3)
 @given(data=st.data())
 def test_the_source_and_foreign_files_outlive_any_spelling(tmp_path_factory, to, data):

@@ -6,8 +6,8 @@ import pytest
 import ray_reshard
 from ray_reshard.core import limits
 from ray_reshard.core.units import GIB
-from ray_reshard.frameworks.registry import WRITERS
 from tests.support.outcomes import refusal
+from tests.support.places import WHOLE_WRITERS
 from tests.support.tensors import save_file
 
 ONES = np.ones((2, 2), np.float32)
@@ -37,7 +37,7 @@ def test_an_index_that_could_not_be_read(tmp_path, thousand, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "to", [name for name, w in WRITERS.items() if not w.takes_model and name != "peft"]
+    "to", [name for name, w in WHOLE_WRITERS.items() if not w.takes_model and name != "peft"]
 )
 def test_a_name_is_refused_or_read_back(tmp_path, to):
     source, written = save_file(tmp_path / "w.safetensors", {"a": ONES}), []

@@ -17,6 +17,7 @@ from ray_reshard.core.errors import (
 )
 from ray_reshard.discovery.file_kinds import WHOLE_FILES, series_of, stated_step
 from ray_reshard.discovery.steps import by_step, latest_whole
+from ray_reshard.frameworks.delta import SLIME_INDEX, SLIME_VERSION
 from ray_reshard.frameworks.registry import file_reader
 from ray_reshard.storage.folder import Folder, is_inside
 from ray_reshard.storage.store import StoredFile
@@ -105,10 +106,22 @@ def _read_model(folder: Folder, model: str, names: list[str]) -> Checkpoint:
         log.warning("None of the files that %s lists is there, so it is ignored.", index.url)
     if model not in names:
         _require_every_part(folder, parts)
-        return _read_union(folder, parts)
+        checkpoint = _read_union(folder, parts)
+        _refuse_unlisted_changes(folder, checkpoint)
+        return checkpoint
     if re.search(r"rank[-_]?\d+", model):
         raise _incomplete(folder, [model], "which is named like one rank's file")
     return _reader(model)(folder.files[model])
+
+
+def _refuse_unlisted_changes(folder: Folder, checkpoint: Checkpoint) -> None:
+    """slime writes a delta's index last. Until then its frames look like tensors of bytes."""
+    forms = ((tensor.ndim, tensor.dtype.name) for tensor in checkpoint.tensors.values())
+    if re.fullmatch(f".*/{SLIME_VERSION}", folder.url) and set(forms) == {(1, "uint8")}:
+        raise IncompleteCheckpointError(
+            f"{folder.url} holds the changes of one of slime's deltas, and no {SLIME_INDEX}. "
+            "Wait until the trainer has written it, or fetch it."
+        )
 
 
 def _require_every_part(folder: Folder, names: list[str]) -> None:

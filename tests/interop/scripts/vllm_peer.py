@@ -1,6 +1,7 @@
 """vLLM's own models, loaders and sharded_state writer on a CPU: `python vllm_peer.py JOBS.json`.
 
 A job loads `model` in its `format` at the degrees `tp`, `pp` and `ep`, and saves it in `saved`.
+With `patches`, a folder, its `sparse_disk` receiver first applies each of `versions` in turn.
 If it fails, the traceback is left there instead. No kernel runs, so the wheel's Python is enough.
 """
 
@@ -112,9 +113,29 @@ def load_and_save(job, config):
             if parameter.dtype == torch.bfloat16:  # The tests' values would not survive that.
                 parameter.data = parameter.data.float()
         get_model_loader(config.load_config).load_weights(model, config.model_config)
+        if "patches" in job:
+            receive_patches(job, config, model)
     ShardedStateLoader.save_model(model, job["saved"], max_size=PART_BYTES)
     if torch.distributed.get_rank() == 0:
         Path(job["saved"], "settings.txt").write_text(json.dumps(settings_of(model)))
+
+
+def receive_patches(job, config, model):
+    from vllm.config.weight_transfer import WeightTransferConfig
+    from vllm.distributed.weight_transfer.sparse_disk_engine import SparseDiskWeightTransferEngine
+    from vllm.model_executor.model_loader.reload import direct
+
+    os.environ["VLLM_RELOAD_MODE"] = "direct"
+    direct.record_checkpoint_layout(model)
+    transfer, device = WeightTransferConfig(backend="sparse_disk"), torch.device("cpu")
+    engine = SparseDiskWeightTransferEngine(transfer, config, device, model)
+    engine.init_transfer_engine(engine.init_info_cls(patch_dir=job["patches"]))
+    # What follows a load only lays the weights out for kernels.
+    with patch("vllm.model_executor.model_loader.utils.process_weights_after_loading"):
+        for version in job["versions"]:
+            engine.start_weight_update()
+            engine.receive_weights(engine.update_info_cls(version=version))
+            engine.finish_weight_update()
 
 
 def settings_of(model):
