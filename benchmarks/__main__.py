@@ -17,6 +17,7 @@ BENCHMARKS = [
     "experts",
     "merging",
     "stats",
+    "interfaces",
     "perplexity",
     "safety_cost",
     "memory",
