@@ -91,7 +91,7 @@ class TargetArrays:
 
     def steps_of(self, task: Task) -> Steps:
         """Return the task as one step, whose blocks are the arrays."""
-        copies = task.copies
+        copies = replace(task.copies, table=task.copies.table.copy())  # The task may run again.
         array = self._stops.searchsorted(copies.write_at, side="right")
         if (
             (copies.write_at < self._starts[array]) | (copies.write_stop > self._stops[array])
