@@ -12,15 +12,16 @@ log = logging.getLogger(__name__)
 MORE_TEMPLATES = "additional_chat_templates"
 _VOCABULARIES = (
     r"tokenizer(\.[\d.]+)?\.json|tokenizer\.model(\.v\w+)?|tekken\.json|\w[\w.-]*\.(model|tiktoken|spm)"
-    r"|(entity_|target_)?vocab(-src|-tgt)?\.(json|txt|bpe|bin)|merges\.txt|bpe\.codes|dict\.txt"
+    r"|(entity_|target_)?vocab(-src|-tgt)?\.(json|txt|bpe|bin)|merges\.txt|bpe\.codes"
     r"|prophetnet\.tokenizer|(byte_maps|emoji|normalizer|word_pronunciation|word_shape)\.json"
 )
-_SETTINGS = "tokenizer_config.json"
-# transformers lets these override what tokenizer_config.json says.
+_OTHER_MODEL = re.compile(r"(?!.*(token|piece|spm|bpe|vocab)).*\.model", re.IGNORECASE)
+SETTINGS = "tokenizer_config.json"
+# transformers lets these override a tokenizer_config.json that has no added_tokens_decoder.
 _OLDER_SETTINGS = ("special_tokens_map.json", "added_tokens.json")
 _TEMPLATES = rf"chat_template\.(jinja|json)|{MORE_TEMPLATES}/[\w.-]+\.jinja"
 TOKENIZER_FILES = "|".join(
-    [_VOCABULARIES, *map(re.escape, (_SETTINGS, *_OLDER_SETTINGS)), _TEMPLATES]
+    [_VOCABULARIES, *map(re.escape, (SETTINGS, *_OLDER_SETTINGS, "dict.txt")), _TEMPLATES]
 )
 GENERATION_CONFIG = "generation_config.json"
 _PROCESSOR = re.compile(r"\w*processor_config\.json")
@@ -28,6 +29,11 @@ _PROCESSOR = re.compile(r"\w*processor_config\.json")
 
 def is_tokenizer_file(path: str) -> bool:
     return re.fullmatch(TOKENIZER_FILES, path) is not None
+
+
+def needs_own_tokenizer(path: str) -> bool:
+    """Whether only a tokenizer with code of its own could load it. Few of `*.model` are its."""
+    return _OTHER_MODEL.fullmatch(path.rpartition("/")[2]) is not None
 
 
 def superseded(trained: Checkpoint, earlier: Iterable[str]) -> list[str]:
@@ -39,13 +45,13 @@ def superseded(trained: Checkpoint, earlier: Iterable[str]) -> list[str]:
     if not earlier or any(re.fullmatch(_VOCABULARIES, name) for name in held):
         return earlier
     has_template = any(re.fullmatch(_TEMPLATES, name) for name in held)
-    has_template = has_template or "chat_template" in trained.json_file(_SETTINGS)
+    has_template = has_template or "chat_template" in trained.json_file(SETTINGS)
     return [
         name
         for name in earlier
         if name in held
         or (has_template and re.fullmatch(_TEMPLATES, name))
-        or (_SETTINGS in held and name == _OLDER_SETTINGS[0])
+        or (SETTINGS in held and name == _OLDER_SETTINGS[0])
     ]
 
 
@@ -90,8 +96,9 @@ def largest_token(checkpoint: Checkpoint) -> int:
 
 def special_token(checkpoint: Checkpoint, key: str) -> int | None:
     """Return the id of the token that the tokenizer's settings name under such a key."""
-    stated = (checkpoint.json_file(name).get(key) for name in (_SETTINGS, _OLDER_SETTINGS[0]))
-    token = next(filter(None, stated), None)
+    newer, older = map(checkpoint.json_file, (SETTINGS, _OLDER_SETTINGS[0]))
+    first, second = (newer, older) if "added_tokens_decoder" in newer else (older, newer)
+    token = first.get(key) or second.get(key)
     text = token.get("content") if isinstance(token, dict) else token
     return next((number for own, number in _tokens(checkpoint) if text and own == text), None)
 
@@ -99,7 +106,7 @@ def special_token(checkpoint: Checkpoint, key: str) -> int | None:
 def _tokens(checkpoint: Checkpoint) -> Iterator[tuple[object, int]]:
     """Yield the text and id of each token, the added ones first."""
     pairs: list[tuple[object, object]] = [*checkpoint.json_file(_OLDER_SETTINGS[1]).items()]
-    decoder = checkpoint.json_file(_SETTINGS).get("added_tokens_decoder")
+    decoder = checkpoint.json_file(SETTINGS).get("added_tokens_decoder")
     for key, token in decoder.items() if isinstance(decoder, dict) else ():
         if key.isdecimal() and len(key) < 10:
             pairs.append((token.get("content") if isinstance(token, dict) else token, int(key)))

@@ -29,9 +29,11 @@ from ray_reshard.core.sources import MemorySource, Source
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.core.tokenizer import (
     MORE_TEMPLATES,
+    SETTINGS,
     TOKENIZER_FILES,
     announce_tokenizer,
     is_tokenizer_file,
+    needs_own_tokenizer,
     superseded,
 )
 from ray_reshard.discovery.file_kinds import INDEX, SAVED_STATE, TRACKER, is_weights, likely_step
@@ -58,7 +60,8 @@ LOADED_FILES = (
 
 _NOTICES = (
     r"(?i:(readme|([a-z]+[-_])?licen[cs]e|(third[-_]party[-_])?notices?|copying|copyright"
-    r"|(acceptable_)?use_policy)([-_][\w-]+)?(\.(md|txt|rst|pdf))?)|\.gitattributes"
+    r"|(acceptable_)?use_policy)(?!.*(key|secret|token|passw|credential))"
+    r"([-_][\w-]+)?(\.(md|txt|rst|pdf))?)|\.gitattributes"
 )
 _MODEL_FILES = re.compile(rf"{LOADED_FILES}|{_NOTICES}")
 # What Trainer and Accelerate read beside the weights and the optimizer when they resume.
@@ -103,6 +106,7 @@ def with_side_files(
     """
     files = _Tree(folder)
     wanted = [path for path in files.loaded() if _MODEL_FILES.fullmatch(_leaf(path))]
+    wanted = [path for path in wanted if not needs_own_tokenizer(path) or files.has_code_for(path)]
     wanted += [path for path in files.loaded() if path.startswith(f"{MORE_TEMPLATES}/")]
     wanted += filter(_TRAINER_FILES.fullmatch, folder.files if options.optimizer else ())
     asked = _asked_for(files, checkpoint, options.carry)
@@ -120,7 +124,8 @@ def naming_the_rest(
     entered = (url.removeprefix(f"{folder.url}/") for url in weight_files(checkpoint))
     files, folders = _Tree(folder.without(path.partition("/")[0] for path in entered)).walk()
     left = [p for p in files if p not in checkpoint.side_files and f"{folder.url}/{p}" not in read]
-    left = [path for path in left if not is_tokenizer_file(path)]  # Another folder's was taken.
+    # A tokenizer that is left has given way to another folder's, which was announced.
+    left = [path for path in left if not is_tokenizer_file(path) or needs_own_tokenizer(path)]
     weights = {p for p in left if is_weights(p) and not re.fullmatch(SAVED_STATE, _leaf(p))}
     first = _leaf(checkpoint.sources[0].url) if checkpoint.sources else checkpoint.url
     reasons = dict.fromkeys(_folded([path for path in left if path not in weights]), NOT_THE_MODELS)
@@ -200,6 +205,11 @@ class _Tree:
                 case [str(library), str()]:
                     found[name] = [f"{name}.{library}"]
         return {path: modules for path, modules in found.items() if not path or _is_storable(path)}
+
+    def has_code_for(self, vocabulary: str) -> bool:
+        """Whether the tokenizer beside a file has a class of its own, which may load any file."""
+        file = self.file(vocabulary.removesuffix(_leaf(vocabulary)) + SETTINGS)
+        return file is not None and _DECLARES_CODE.search(file.read_all()) is not None
 
     def _json(self, path: str, kind: type[T]) -> T:
         file = self.file(path)
@@ -317,10 +327,14 @@ def _fault_of(file: StoredFile | None) -> str | None:
 def _fault_of_link(path: str) -> str | None:
     """A link with a model file's name could otherwise publish any file that we may read."""
     target = os.path.realpath(path) if os.path.islink(path) else path
-    name = _leaf(target)
-    if name == _leaf(path) or _MODEL_FILES.fullmatch(name) or _CONTENT_HASH.search(name):
+    own, name = _leaf(path), _leaf(target)
+    # Other programs keep their credentials in a config.json, so not any model file's name will do.
+    is_alike = any(
+        re.fullmatch(k, own) and re.fullmatch(k, name) for k in (TOKENIZER_FILES, _NOTICES)
+    )
+    if name == own or is_alike or _CONTENT_HASH.search(name):
         return None
-    return f"a link to {target}, which is named like no model's file (--carry takes it anyway)"
+    return f"a link to {target}, which is named like another kind of file (--carry takes it anyway)"
 
 
 def _asked_for(tree: _Tree, checkpoint: Checkpoint, globs: Sequence[str]) -> list[str]:

@@ -17,7 +17,7 @@ from ray_reshard.core.errors import (
     some_names,
 )
 from ray_reshard.core.sources import Reader
-from ray_reshard.core.tokenizer import is_tokenizer_file
+from ray_reshard.core.tokenizer import is_tokenizer_file, needs_own_tokenizer
 from ray_reshard.discovery.file_kinds import DESCRIPTION, INDEX, TRACKER, is_weights
 from ray_reshard.discovery.side_files import LOADED_FILES
 from ray_reshard.discovery.steps import foreign_steps, is_a_step, trackers_in
@@ -41,8 +41,6 @@ _MODEL_MARKERS = "|".join([INDEX, *(w.markers for w in WRITERS.values() if not w
 _OVERRIDES = re.compile(
     r"(adapter|quantize|quantization|(hf_)?quant)_config\.json|consolidated.*\.safetensors"
 )
-# A file such as xgb.model is a vocabulary only to a tokenizer that names it.
-_LOADED_IF_NAMED = re.compile(r"(?!tokenizer|spiece|sentencepiece).*\.(model|tiktoken|spm)$")
 _OF_A_FORMAT = re.compile(
     "|".join(
         [DESCRIPTION, r"metadata\.json", *(f"{w.markers}|{w.files}" for w in WRITERS.values())]
@@ -174,7 +172,7 @@ def _of_another_model(
     folder: Folder, staying: list[str], new: Collection[str], model: Checkpoint
 ) -> list[str]:
     """Return what would mix two tokenizers, or give the new model the settings of another."""
-    stale = [p for p in staying if re.fullmatch(LOADED_FILES, p) and not _LOADED_IF_NAMED.match(p)]
+    stale = [p for p in staying if re.fullmatch(LOADED_FILES, p) and not needs_own_tokenizer(p)]
     if stale and CONFIG in new and (file := folder.files.get(CONFIG)):
         with suppress(DamagedCheckpointError):
             old, config = parse_json(file.read_all(), dict[str, Any], file.url), model.config or {}

@@ -249,3 +249,38 @@ def test_what_lies_around_the_weights_is_taken_or_named(tmp_path, src, caplog):
     assert all(repr(name) in caplog.text for name in named)
     assert f"Took the tokenizer of {tmp_path}/run/step_9/policy/tokenizer," in caplog.text
     assert f"{src}/model.safetensors" not in caplog.text
+
+
+@pytest.mark.parametrize("stray", ["reward.model", "dict.txt"])
+def test_a_stray_file_does_not_displace_the_bases_tokenizer(tmp_path, src, stray):
+    save_llama(base := tmp_path / "base", layers=1)
+    kept = put(base, "spiece.model", "chat_template.jinja")
+    put(src, stray)
+    assert kept.items() <= converted(src, tmp_path / "out", to="hf", config=base).items()
+
+
+def test_files_that_only_look_like_a_models_are_named_and_left(tmp_path, src, caplog):
+    left = [*put(src, "xgb.model", "license_key.txt", "README-passwords.md"), "NOTICE"]
+    put(tmp_path, ".docker/config.json")
+    (src / "NOTICE").symlink_to(tmp_path / ".docker/config.json")
+    kept = put(src, "tiktoken.model", "README_zh.md", "LICENSE-MODEL")
+    files = visible(converted(src, tmp_path / "out", to="hf"))
+    assert files.keys() == {*kept, "config.json", "model.safetensors"}
+    assert all(repr(name) in caplog.text for name in left)
+
+
+def test_a_tokenizer_with_its_own_code_keeps_a_vocabulary_of_any_name(src):
+    put(src, "ice_text.model")
+    edit(src / "tokenizer_config.json", auto_map={"AutoTokenizer": ["org/repo--tok.Tok", None]})
+    assert "ice_text.model" in ray_reshard.inspect(src).side_files
+
+
+@pytest.mark.parametrize(("newer", "end"), [({}, 9), ({"added_tokens_decoder": {}}, 8)])
+def test_the_end_token_is_the_one_that_transformers_takes(tmp_path, src, newer, end):
+    save_llama(base := tmp_path / "base", layers=1)
+    edit(base / "generation_config.json", eos_token_id=2)
+    edit(src / "tokenizer.json", model={"vocab": {"<a>": 8, "<b>": 9}})
+    edit(src / "tokenizer_config.json", eos_token="<a>", **newer)
+    edit(src / "special_tokens_map.json", eos_token="<b>")
+    files = converted(src, tmp_path / "out", to="hf", config=base)
+    assert json.loads(files["generation_config.json"]) == {"eos_token_id": [end, 2]}
