@@ -170,11 +170,14 @@ def _check(
     else:
         least = LEAST_LOCAL_BYTES / sum(file.size for file in used)
         changed = differing(used, share * max(_LOCAL_SHARE, least))
-    if not changed or is_saved_anew(changed):
+    if not changed:
         return
-    undecided = [f for f in files if f.url not in changed or len(changed[f.url]) == 1]
-    changed |= differing(undecided, 1)
     if not is_saved_anew(changed):
+        undecided = [f for f in files if f.url not in changed or len(changed[f.url]) == 1]
+        changed |= differing(undecided, 1)
+    if is_saved_anew(changed):
+        _refuse_exchanged(recorded, files, changed[files[0].url], resources)
+    else:
         names = [url.removeprefix(f"{recorded.folder}/") for url in changed]
         tensors = {
             table.tensor_names[table.tensor[r]]: 0 for rows in changed.values() for r in rows
@@ -185,6 +188,33 @@ def _check(
             "other weights are. It is damaged, or from another checkpoint: copy it again. If you "
             f"changed it on purpose, remove {recorded.folder}/{FOLDER}, which holds the checksums."
         )
+
+
+def _refuse_exchanged(
+    recorded: Recorded, files: list[StoredFile], changed: list[int], resources: Resources
+) -> None:
+    """Files that have taken each other's names all differ too, as if they were saved anew.
+
+    `changed` are the rows that differ in the first file.
+    """
+    table, first = recorded.table, files[0]
+    telling = [row for row in changed if table.length[row] >= _TELLING_ROW][:_FEW_TENSORS]
+    others = {}
+    for file in files[1:]:
+        rows = recorded.rows[file.url]
+        if table.length[rows].sum() == first.size:
+            alike = rows[np.isin(table.offset[rows], table.offset[telling])]
+            others[file.url] = (
+                alike if recorded.fits(first) else _sample(recorded, file, 0, _FEW_TENSORS)
+            )
+    differing = set(differing_rows(table, [(first, rows) for rows in others.values()], resources))
+    for url, rows in others.items():
+        if len(rows) and differing.isdisjoint(rows.tolist()):
+            raise DamagedCheckpointError(
+                f"{first.url} holds what was written to {url}, so the files have changed places. "
+                "Give them their own names, or copy them again. If you did that on purpose, "
+                f"remove {recorded.folder}/{FOLDER}, which holds the checksums."
+            )
 
 
 def _sample(recorded: Recorded, file: StoredFile, share: float, least_rows: int) -> Ints:

@@ -178,3 +178,21 @@ def test_a_pickled_model_is_not_dropped_from_its_checkpoint(tmp_path):
         tmp_path / "all.pt", {"model": model, "lr": torch_files.tensor(np.ones(1, "f4"))}
     )
     assert "state_dict()" in refusal(tmp_path / "all.pt", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("options", "pattern"),
+    [
+        ({"tp": 2}, "rank-*"),
+        ({"fsdp": 4}, "rank-*"),
+        ({"to": "vllm", "tp": 2}, "model-rank-*"),
+        ({"to": "dcp", "fsdp": 2}, "*.distcp"),
+    ],
+)
+def test_files_that_changed_places_are_not_taken_as_saved_anew(tmp_path, options, pattern):
+    a, _ = two_results(tmp_path, **options)
+    files = sorted(a.glob(pattern))
+    contents = [file.read_bytes() for file in files]
+    for file, content in zip(files, contents[1:] + contents[:1], strict=True):
+        file.write_bytes(content)
+    assert "changed places" in refusal(a, tmp_path)
