@@ -132,3 +132,13 @@ def test_a_code_that_is_nan_is_dequantized_as_it_would_be_cast(bench):
 def test_an_overflow_on_the_way_into_a_computation_stops_the_run(bench):
     with pytest.raises(DamagedCheckpointError, match=rf"'{WEIGHT}'.*too large for float32"):
         bench.convert(bench.source({WEIGHT: weight(1e300, "f8")}), quantize="fp8")
+
+
+@pytest.mark.parametrize("factor", ["lora_A", "lora_B"])
+def test_a_mean_of_adapters_names_the_one_with_a_nan(tmp_path, factor):
+    sound, bad = (adapter_for({WEIGHT: weight()}, tmp_path / name) for name in ("sound", "bad"))
+    factors = {n: a.copy() for n, a in load_file(bad / "adapter_model.safetensors").items()}
+    next(array for name, array in factors.items() if factor in name).flat[3] = np.nan
+    save_file(bad / "adapter_model.safetensors", factors)
+    with pytest.raises(DamagedCheckpointError, match=rf"of {bad}/.*NaN"):
+        ray_reshard.average([sound, bad], tmp_path / "out", to="peft")

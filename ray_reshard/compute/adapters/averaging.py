@@ -191,10 +191,9 @@ def _joined(
                 own, f"has {down.shape[0]} rows, but the config says rank {own_rank}"
             )
         # A tied head's B is its embedding's A, and must remain so.
-        if is_linear:
-            up = lora.scaled_sum(checkpoint, module, [(up, scaling)])
-        else:
-            down = lora.scaled_sum(checkpoint, module, [(down, scaling)])
+        # The other factor is multiplied by 1, which stops the run at a NaN.
+        up = lora.scaled_sum(checkpoint, module, [(up, scaling if is_linear else 1.0)])
+        down = lora.scaled_sum(checkpoint, module, [(down, 1.0 if is_linear else scaling)])
         up, down = by_expert(up, down, count) if count > 1 else (up, remap.stack([down]))
         ups.append(replace(up, dtype=FLOAT32))
         downs.append(replace(down, dtype=FLOAT32))
