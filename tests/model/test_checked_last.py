@@ -158,3 +158,11 @@ def test_a_number_in_quotes_is_called_a_string(bench, options):
     tensors, config = llama()
     with pytest.raises(ReshardError, match=r"num_attention_heads.*the string '8'"):
         ray_reshard.plan(bench.source(tensors, config | {"num_attention_heads": "8"}), **options)
+
+
+@pytest.mark.parametrize("leaf", ["k_scale", "kv_scale", "q_scale", "prob_scale"])
+def test_every_rank_gets_the_scales_of_attention(bench, leaf):
+    tensors, config = llama(layers=1)
+    name = f"model.layers.0.self_attn.{leaf}"
+    ranks = bench.ranks(bench.source(tensors | {name: np.array(0.5, "f4")}, config), tp=2)
+    assert [rank[name] for rank in ranks] == [0.5, 0.5]

@@ -22,3 +22,6 @@ tensors:
   rotary_emb.inv_freq: {optional: true}
   k_scale: {shape: [], optional: true}
   v_scale: {shape: [], optional: true}
+  kv_scale: {shape: [], optional: true}
+  q_scale: {shape: [], optional: true}
+  prob_scale: {shape: [], optional: true}
