@@ -42,8 +42,8 @@ golden: .venv-interop/.ready .venv-quant/.ready .venv-megatron/.ready .venv-vllm
 	.venv-interop/bin/python -m tests.golden.making $(ARGS)
 	.venv-quant/bin/python -m tests.support.merges
 
-vllm-sweep: .venv-interop/.ready .venv-vllm/.ready
-	SWEEP=1 .venv-interop/bin/python -m pytest tests/interop/test_vllm.py tests/interop/test_vllm_patches.py $(ARGS)
+vllm-sweep: .venv-interop/.ready .venv-vllm/.ready tools
+	SWEEP=1 .venv-interop/bin/python -m pytest tests/interop/test_vllm*.py $(ARGS)
 
 type-table: .venv-interop/.ready
 	.venv-interop/bin/python -m scripts.type_table $(ARGS)
@@ -62,7 +62,7 @@ lint: .venv/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/.test .venv-verl/.ready .venv-quant/.ready .venv-orbax/.ready .venv-interop/.ready .venv-mindspore/.ready bytecode tools
+bench: .venv/.test .venv-verl/.ready .venv-quant/.ready .venv-orbax/.ready .venv-interop/.ready .venv-mindspore/.ready .venv-vllm/.ready bytecode tools
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # Without bytecode, every start takes about three times as long.
@@ -100,13 +100,15 @@ TEST_TOOLS := hypothesis jsonschema psutil pytest pytest-timeout safetensors
 	tests/interop/scripts/install_quantisers.sh
 	touch $@
 
-# The peers of the benchmarks that compute. They run on the newer transformers of .venv-interop.
+# The peers of the benchmarks that compute or stream. They run on the newer transformers of .venv-interop.
 .venv-quant/.ready: .venv-interop/.ready
 	$(PYTHON) -m venv .venv-quant
 	.venv-interop/bin/python -c 'import site; print(site.getsitepackages()[0])' \
 	    > "$$(.venv-quant/bin/python -c 'import site; print(site.getsitepackages()[0])')/interop.pth"
 	.venv-quant/bin/pip install --quiet --compile datasets immutables nvidia-ml-py pillow scipy sentencepiece
 	.venv-quant/bin/pip install --quiet --compile --no-deps llmcompressor==0.15.0 mergekit==0.1.5 auto-round==0.16.1
+	.venv-quant/bin/pip install --quiet --compile --no-deps runai-model-streamer==0.18.0 \
+	    runai-model-streamer-s3==0.18.0 boto3 humanize s3transfer
 	touch $@
 
 # MindSpore needs older releases of numpy and safetensors than everything else.

@@ -33,6 +33,7 @@ BENCHMARKS = [
     "serial_work",
     "dcp_metadata",
     "object_storage",
+    "loading",
     "small_pieces",
     "ray_overhead",
     "driver",

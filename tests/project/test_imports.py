@@ -25,7 +25,7 @@ MAY_IMPORT = {
 }
 MAY_IMPORT["frameworks"] = MAY_IMPORT.keys() - {"planner", "runtime", "report"}
 MAY_IMPORT["stages"] = {*MAY_IMPORT["frameworks"], "frameworks"}
-for outer in ("pipeline", "running", "opening", "target", "api", "jobs", "cli"):
+for outer in ("pipeline", "running", "opening", "serving", "target", "api", "jobs", "cli"):
     MAY_IMPORT[outer] = {*MAY_IMPORT}
 
 
@@ -57,6 +57,7 @@ def test_no_framework_or_unpickler_is_imported_and_ray_stays_in_its_adapters():
     assert {str(path) for path, name in imports() if name[0] in ("torch", "vllm")} == {
         "api/storage_reader.py",
         "containers/in_memory.py",
+        *(f"serving/{name}.py" for name in ("lazy_tensors", "vllm_loader", "vllm_source")),
     }
     assert [path for path, name in imports() if name[-1] in ("pickle", "Unpickler", "loads")] == []
     assert {str(path) for path, name in imports() if name[0] == "ray"} == {

@@ -34,13 +34,14 @@ def job(model, saved, load_format="auto", *, tp=1, pp=1, ep=1):
     return places | {"format": load_format, "tp": tp, "pp": pp, "ep": ep}
 
 
-def run(release, jobs, scratch):
+def run(release, jobs, scratch, script="vllm_peer.py"):
     installed = ENVIRONMENT / "releases" / release
     assert installed.is_dir(), "Run make .venv-vllm/.ready."
     (scratch / "jobs.json").write_text(json.dumps(jobs))
-    peer = ROOT / "tests/interop/scripts/vllm_peer.py"
+    peer = ROOT / "tests/interop/scripts" / script
     command = [ENVIRONMENT / "bin/python", "-Wignore", peer, scratch / "jobs.json"]
-    places = {"PYTHONPATH": str(installed), "VLLM_CACHE_ROOT": str(scratch / "cache")}
+    path = os.pathsep.join(map(str, [installed, ROOT]))  # vLLM finds our entry point.
+    places = {"PYTHONPATH": path, "VLLM_CACHE_ROOT": str(scratch / "cache")}
     done = subprocess.run(
         command, capture_output=True, text=True, env=os.environ | _SETTINGS | places
     )
@@ -57,6 +58,14 @@ def ranks_in(folder):
     for file in Path(folder).glob("model-*-part-*.safetensors"):
         ranks[*map(int, re.findall(r"\d+", file.name)[:-1])].update(load_file(file))
     return [ranks[place] for place in sorted(ranks)]
+
+
+def results_in(folder):
+    """Return what each rank of a job has reported."""
+    assert not failure(folder), failure(folder)
+    ranks = [json.loads(file.read_text()) for file in sorted(Path(folder).glob("rank-*.json"))]
+    assert ranks, folder
+    return ranks
 
 
 def decay(logarithms):

@@ -95,10 +95,11 @@ def engine_config(job):
         tensor_parallel_size=job["tp"],
         pipeline_parallel_size=job["pp"],
         enable_expert_parallel=job["ep"] > 1,
-        dtype="float32",
+        dtype=job.get("dtype", "float32"),
         enforce_eager=True,
         skip_tokenizer_init=True,
         max_model_len=32,
+        **job.get("engine", {}),
     ).create_engine_config()
 
 
@@ -160,13 +161,13 @@ def attempt(job, action, *arguments):
         Path(job["saved"], "failure.txt").write_text(traceback.format_exc())
 
 
-def run_rank(rank, store, tp, pp, jobs):
+def run_rank(rank, store, tp, pp, jobs, action):
     # The groups for experts are made only if the first model has some.
     with set_current_vllm_config(max((config for _, config in jobs), key=has_experts)):
         init_distributed_environment(tp * pp, rank, f"file://{store}", rank, backend="gloo")
         ensure_model_parallel_initialized(tp, pp)
     for job, config in jobs:
-        attempt(job, load_and_save, config)
+        attempt(job, action, config)
     torch.distributed.barrier()
 
 
@@ -178,7 +179,7 @@ def degrees(job):
     return job["tp"], job["pp"]
 
 
-def main(jobs):
+def main(jobs, action=load_and_save):
     without_kernels()
     without_image_processors()
     as_on_an_nvidia_gpu()
@@ -188,7 +189,7 @@ def main(jobs):
     for (tp, pp), alike in groupby(sorted(jobs, key=degrees), degrees):
         ready = [(job, config) for job in alike if (config := attempt(job, engine_config))]
         with tempfile.TemporaryDirectory() as scratch:
-            arguments = (f"{scratch}/store", tp, pp, ready)
+            arguments = (f"{scratch}/store", tp, pp, ready, action)
             ranks = tp * pp if ready else 0
             torch.multiprocessing.start_processes(run_rank, arguments, ranks, start_method="fork")
 

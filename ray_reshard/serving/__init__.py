@@ -1,0 +1,1 @@
+"""Loading a checkpoint into a server's ranks, with no converted copy."""
