@@ -11,7 +11,7 @@ export AWS_EC2_METADATA_DISABLED := true
 export MINIO_UPDATE := off
 export NO_GCE_CHECK := true
 
-.PHONY: demo test test-versions test-interop golden vllm-sweep type-table type-sweep route-sweep adapter-sweep resume-sweep lint bench bytecode tools
+.PHONY: demo test test-versions test-interop golden vllm-sweep quantised-sweep serving-table type-table type-sweep route-sweep adapter-sweep resume-sweep lint bench bytecode tools
 
 demo: bytecode
 	rm -rf demo
@@ -44,6 +44,13 @@ golden: .venv-interop/.ready .venv-quant/.ready .venv-megatron/.ready .venv-vllm
 
 vllm-sweep: .venv-interop/.ready .venv-vllm/.ready tools
 	SWEEP=1 .venv-interop/bin/python -m pytest tests/interop/test_vllm*.py $(ARGS)
+
+quantised-sweep: .venv-interop/.ready .venv-vllm/.ready
+	SWEEP=1 .venv-interop/bin/python -m pytest tests/interop/test_vllm_quantised.py $(ARGS)
+
+serving-table: .venv-interop/.ready .venv-vllm/.ready
+	.venv-interop/bin/python -m scripts.serving_table $(ARGS)
+	.venv-interop/bin/python -m scripts.serving_page
 
 type-table: .venv-interop/.ready
 	.venv-interop/bin/python -m scripts.type_table $(ARGS)

@@ -55,8 +55,11 @@ def main(*arguments):
     title = f"Perplexity of {MODEL} on {windows.numel():,} tokens, {perplexity()} as published"
     rows = []
     with scratch() as folder:
+        (bare := folder / "config.json").write_text("{}")
         for scheme in [name for name in arguments if name != "alone"] or PRESETS:
-            report = ray_reshard.convert(original, folder / "ours", to="hf", quantize=scheme)
+            # No server could load these sizes in fp8, so that is rounded as bare tensors.
+            options = {"config": bare} if scheme == "fp8" else {"to": "hf"}
+            report = ray_reshard.convert(original, folder / "ours", quantize=scheme, **options)
             worst = f"{max(report.relative_errors.values()):.1%}"
             ours, (name, observers), theirs = perplexity(folder / "ours"), PRESETS[scheme], []
             # As ours: rows of 576 are no groups of 128.

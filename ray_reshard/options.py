@@ -119,6 +119,12 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
             "Tensors", f"Round to {', '.join(SCHEMES)}, or as the model in DIR is.", "SCHEME|DIR"
         ),
     ] = None
+    skip_quantize: Annotated[
+        str | list[str], _option("Tensors", "Do not round these modules. May be repeated.", "GLOB")
+    ] = []
+    group_size: Annotated[
+        Degree | None, _option("Tensors", "Inputs that share a scale in --quantize int4.", "N")
+    ] = None
     adapter: Annotated[
         str | list[str] | None,
         _option("Tensors", "Merge this peft adapter. May be repeated.", "DIR"),
@@ -206,6 +212,11 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     @property
     def adapters(self) -> list[str]:
         return [self.adapter] if isinstance(self.adapter, str) else self.adapter or []
+
+    @property
+    def skipped_modules(self) -> list[str]:
+        globs = self.skip_quantize
+        return [globs] if isinstance(globs, str) else globs
 
     @property
     def strengths(self) -> list[float]:

@@ -60,6 +60,8 @@ def diff(
     base: PathOrUrl | None = None,
     dequantize: bool = False,
     quantize: PathOrUrl | None = None,
+    skip_quantize: Sequence[str] = (),
+    group_size: int | None = None,
     adapter: PathOrUrl | Sequence[PathOrUrl] | None = None,
     adapter_scale: float | Sequence[float] | None = None,
     merge_lora: bool = False,
@@ -85,6 +87,8 @@ def diff(
         raise UsageError("--atol and --rtol cannot be negative.")
     edits = {
         "quantize": quantize,
+        "skip_quantize": skip_quantize,
+        "group_size": group_size,
         "adapter": adapter,
         "adapter_scale": adapter_scale,
         "merge_lora": merge_lora,
@@ -99,7 +103,8 @@ def diff(
 
     def attempt(predict: bool) -> Diff:
         second = open_source(b, b_options, predict=predict, needs_base=False)
-        if quantize or adapter or merge_lora or a_options.adapter_scale is not None:
+        rounds = quantize or skip_quantize or group_size
+        if rounds or adapter or merge_lora or a_options.adapter_scale is not None:
             own = a_options
             if base and second.bases and not open_source(a, own, needs_base=False).bases:
                 own = structs.replace(own, base=None)

@@ -35,6 +35,8 @@ def load(
     ema: bool = False,
     keep_vocab: bool = False,
     quantize: PathOrUrl | None = None,
+    skip_quantize: Sequence[str] = (),
+    group_size: int | None = None,
     adapter: PathOrUrl | Sequence[PathOrUrl] | None = None,
     adapter_scale: float | Sequence[float] | None = None,
     merge_lora: bool = False,

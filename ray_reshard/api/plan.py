@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ray_reshard.core.checkpoint import Quantization
 from ray_reshard.core.errors import UsageError
 from ray_reshard.core.training import NO_STATE, OptimizerState
 from ray_reshard.core.units import KIB, parse_rate
@@ -62,6 +63,7 @@ class Plan:
     kept: list[str] = field(default_factory=list)
     """Weights, configs and tokenizers that would stay there."""
     optimizer: OptimizerState = NO_STATE
+    quantization: Quantization | None = None
 
 
 @with_retry_budget
@@ -91,6 +93,8 @@ def plan(
     ema: bool = False,
     keep_vocab: bool = False,
     quantize: PathOrUrl | None = None,
+    skip_quantize: Sequence[str] = (),
+    group_size: int | None = None,
     adapter: PathOrUrl | Sequence[PathOrUrl] | None = None,
     adapter_scale: float | Sequence[float] | None = None,
     merge_lora: bool = False,
@@ -179,6 +183,7 @@ def plan(
         removed=old.removed,
         kept=old.kept,
         optimizer=conversion.optimizer,
+        quantization=checkpoint.quantization,
         first_pass_bytes=first_pass.nbytes,
         steps=_steps(conversion) if explain else None,
         **totals,

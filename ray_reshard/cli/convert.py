@@ -1,5 +1,7 @@
 """The commands that plan or write a target: `convert`, `average`, `merge` and `plan`."""
 
+import re
+from collections import defaultdict
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, get_args
 
@@ -14,10 +16,12 @@ from ray_reshard.options import DECLARED, Method
 
 if TYPE_CHECKING:
     from ray_reshard.api.plan import Plan
+    from ray_reshard.core.checkpoint import Quantization
     from ray_reshard.target.conversion import Report
 
 
 _WORST = 5
+_MOST_KINDS = 20
 _CONVERT_EXAMPLES = """\b
 Examples:
   ray-reshard convert llama-70b tp8 --tp 8 --pp 2
@@ -92,6 +96,32 @@ def show(report: "Report", *, as_json: bool) -> None:
             f"{median:.2%}. The worst (--json has all):"
         )
         echo_table([(f"  {name}", f"{error:.2%}") for name, error in [*errors.items()][:_WORST]])
+    if report.quantization:
+        echo(f"It can be served at {_degrees(report.quantization)}.")
+
+
+def _degrees(result: "Quantization") -> str:
+    if result.tp is None:
+        return "TP 1. Other degrees are not known without the model's family"
+    text = f"TP {', '.join(map(str, result.tp))}"
+    more = [str(degree) for degree in result.tp_with_ep or () if degree not in result.tp]
+    return text + f", and with expert parallelism also at {', '.join(more)}" * bool(more)
+
+
+def _quantization_rows(result: "Quantization") -> list[tuple[str, str]]:
+    def kinds(names: list[str]) -> str:
+        alike = dict.fromkeys(re.sub(r"(?<=\.)\d+(?=\.)", "*", name) for name in names)
+        return f"{counted(len(names), 'weight')}: {some_names(alike, most=_MOST_KINDS)}"
+
+    by_reason = defaultdict(list)
+    for name, reason in result.kept.items():
+        by_reason[reason].append(name)
+    return [
+        ("rounded", kinds(result.rounded)),
+        *(("stays", f"{kinds(names)}, since {why}") for why, names in by_reason.items()),
+        ("size", f"{format_size(result.bytes_after)}, from {format_size(result.bytes_before)}"),
+        ("serves at", _degrees(result)),
+    ]
 
 
 @click.command(cls=options.Grouped, epilog=_AVERAGE_EXAMPLES)
@@ -202,6 +232,8 @@ def _rows(result: "Plan") -> list[tuple[str, str]]:
     if result.first_pass_bytes:
         first = f"{format_size(result.first_pass_bytes)} of that, for scales of whole tensors"
         rows.insert(4, ("first pass", first))
+    if result.quantization:
+        rows += _quantization_rows(result.quantization)
     for label, paths in (("--overwrite removes", result.removed), ("stays in DST", result.kept)):
         if paths:
             rows.append((label, some_names(paths, most=20)))

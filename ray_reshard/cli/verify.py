@@ -89,7 +89,8 @@ def clean_command(dst: str, ray: str | None, retry_for: str | None, as_json: boo
 @options.path_option("--a-layout", "How A's bare files of ranks are cut.")
 @options.path_option("--b-layout", "How B's bare files of ranks are cut.")
 @click.option("--dequantize", is_flag=True, help="Compare what quantised weights mean.")
-@options.declared("base", "quantize", "adapter", "adapter_scale", "merge_lora", "Running")
+@options.declared("base", "quantize", "skip_quantize", "group_size")
+@options.declared("adapter", "adapter_scale", "merge_lora", "Running")
 @options.as_json
 def diff_command(as_json: bool, **arguments: Any) -> None:
     """Compare two checkpoints, tensor by tensor.

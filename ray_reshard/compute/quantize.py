@@ -1,9 +1,8 @@
 """--quantize: rounding chosen weights to a scheme, with no calibration."""
 
 import math
-import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -22,13 +21,6 @@ from ray_reshard.ops.changes import Changes, changed
 from ray_reshard.ops.config import with_config
 from ray_reshard.ops.packing import shape_record
 
-# Serving engines fuse these, and their kernels take one global scale for the fusion.
-_FUSED = (
-    re.compile(r"\b([qkv]_proj|w[qkv])\b"),
-    re.compile(r"\b(gate_proj|up_proj|w1|w3)\b"),
-    re.compile(r"\b(q_a_proj|kv_a_proj_with_mqa|wq_a|wkv_a_with_mqa)\b"),
-)
-
 
 @dataclass(frozen=True, slots=True)
 class Recipe:
@@ -38,16 +30,21 @@ class Recipe:
     settings: dict[str, Any]
     shapes: Mapping[str, Shape] = field(default_factory=dict)
     """Those of parts that are not stored as plain matrices."""
+    keys: Mapping[str, Any] = field(default_factory=dict)
+    """What the config must say beside its quantization_config."""
 
     def is_single(self, part: str) -> bool:
         """Whether a part is one number, even for a stack of matrices."""
         return part in self.shapes and math.prod(self.shapes[part]) == 1
 
 
-def quantize(checkpoint: Checkpoint, recipe: Recipe) -> Checkpoint:
-    """No weight is read yet."""
+def quantize(
+    checkpoint: Checkpoint, recipe: Recipe, fusions: Iterable[tuple[str, ...]]
+) -> Checkpoint:
+    """No weight is read yet. A server's kernel takes one global scale for each of `fusions`."""
+    firsts = {name: group[0] for group in fusions for name in group}
     matrices = {weight.weight: _matrices(checkpoint, weight) for weight in recipe.weights}
-    wide = _tensor_scales(checkpoint, recipe, matrices)
+    wide = _tensor_scales(checkpoint, recipe, matrices, firsts)
     literals: dict[object, Tensor] = {}
     changes: Changes = {}
     for weight in recipe.weights:
@@ -70,7 +67,9 @@ def quantize(checkpoint: Checkpoint, recipe: Recipe) -> Checkpoint:
     checkpoint = changed(checkpoint, changes)
     # A model that is imitated may state its settings in a file of their own.
     stated = {KEY: recipe.settings} if recipe.settings else {}
-    return with_config(checkpoint, without_settings(checkpoint.config or {}) | stated)
+    return with_config(
+        checkpoint, without_settings(checkpoint.config or {}) | {**recipe.keys, **stated}
+    )
 
 
 def _matrices(checkpoint: Checkpoint, weight: Quantised) -> list[Tensor]:
@@ -80,15 +79,17 @@ def _matrices(checkpoint: Checkpoint, weight: Quantised) -> list[Tensor]:
 
 
 def _tensor_scales(
-    checkpoint: Checkpoint, recipe: Recipe, matrices: dict[str, list[Tensor]]
+    checkpoint: Checkpoint,
+    recipe: Recipe,
+    matrices: dict[str, list[Tensor]],
+    firsts: Mapping[str, str],
 ) -> dict[tuple[str, int], Tensor]:
     """Return the scale that spans each matrix, by its weight and its place, if it has one."""
     groups: defaultdict[tuple[str, int, Scheme], list[tuple[str, int]]] = defaultdict(list)
     for weight in recipe.weights:
         group = weight.weight
         if weight.scheme.global_scale:
-            for number, pattern in enumerate(_FUSED):
-                group = pattern.sub(f"<{number}>", group)
+            group = firsts.get(group, group)
         elif weight.scheme.block != TENSOR_WIDE:
             continue
         is_single = recipe.is_single(weight.names.get("global_scale", weight.names["scale"]))

@@ -85,6 +85,21 @@ class Chain:
     """How many of our own deltas lie between it and a whole step, itself included."""
 
 
+@dataclass(frozen=True, slots=True)
+class Quantization:
+    """What --quantize makes of a model."""
+
+    rounded: list[str]
+    kept: dict[str, str]
+    """The matrices that stay, each with the reason."""
+    bytes_before: int
+    bytes_after: int
+    tp: list[int] | None
+    """The degrees at which the result can be served, or None if no family tells."""
+    tp_with_ep: list[int] | None
+    """The same with expert parallelism, which leaves each expert whole."""
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     """A reader fills in its tables. Later stages make a new one, and only add to `sources`."""
@@ -127,6 +142,7 @@ class Checkpoint:
     """peft's settings, which are read only where an adapter is merged or written."""
     has_stand_ins: bool = False
     """Whether some float tensors stand for packed weights (see packed.py)."""
+    quantization: Quantization | None = None
     mesh: Mesh | None = None
     placements: dict[str, Placement] = field(default_factory=dict)
     """How the source is cut, where its format says."""

@@ -212,8 +212,7 @@ class Weights:
             kind = "experts"
         elif ndim == 2 and name.endswith(".weight") and self._is_linear(name, slot):
             kind = "linear"
-        tower = _TOWER.search(name)
-        return Parameter(kind, tower and tower[0], slot.output > slot.stacked if slot else None)
+        return Parameter(kind, tower_of(name), slot.output > slot.stacked if slot else None)
 
     def _is_linear(self, name: str, slot: Slot | None) -> bool:
         """The table lists a Conv1D among the others, and a family knows it for a transposed one."""
@@ -221,6 +220,12 @@ class Weights:
             return True
         spec = self.match.spec
         return spec.in_memory.find(self.live_name(name)).pattern not in spec.declared("not_linear")
+
+
+def tower_of(name: str) -> str | None:
+    """Return the name of the module for images or sound that a tensor lies in."""
+    found = _TOWER.search(name)
+    return found[0] if found else None
 
 
 def bind(checkpoint: Checkpoint, given: Family | None = None, *, by_base: bool = False) -> Weights:

@@ -289,7 +289,8 @@ def _slot(role: str, entry: Entry, scope: Scope, presence: Presence, output_axis
         for part in entry.sections or [whole]
     )
     shape = tuple(map(scope.size, lengths))
-    return Slot(role, shape, presence, cut, shares, output, entry.vocabulary, entry.stacked)
+    slot = Slot(role, shape, presence, cut, shares, output, entry.vocabulary, entry.stacked)
+    return slot if entry.schemes is None else replace(slot, schemes=tuple(entry.schemes))
 
 
 def _bias(role: str, weight: Slot, is_wanted: bool | None) -> Slot:

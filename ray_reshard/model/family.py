@@ -52,6 +52,7 @@ class Entry(Strict, frozen=True):
     when: Formula = True
     optional: Formula = False
     bias: Formula | None = None
+    schemes: list[str] | None = None
 
     def __post_init__(self) -> None:
         check(*self.shape or (), self.heads, self.repeat, self.when, self.optional, self.bias)
@@ -135,6 +136,19 @@ class ServingKey(Strict, frozen=True, rename={"form": "as"}):
             raise ValueError("give either 'value' or 'each_layer'")
 
 
+class SchemeRule(Strict, frozen=True):
+    """What servers ask of a family in one scheme of --quantize, if `when` holds."""
+
+    when: Formula = True
+    refused: str | None = None
+    """Why none would serve it correctly."""
+    config: dict[str, Any] = {}
+    """The keys to set in its config."""
+
+    def __post_init__(self) -> None:
+        check(self.when)
+
+
 class Family(Strict, frozen=True):
     """Which blocks a kind of model has, and where.
 
@@ -155,6 +169,7 @@ class Family(Strict, frozen=True):
     tied: Tied | None = None
     keep_fp32: list[str] = []
     serving: dict[str, ServingKey | None] = {}
+    schemes: dict[str, SchemeRule | None] = {}
     norms: list[Norm] = []
     packed: list[Transform] = []
     transforms: list[Transform] = []

@@ -70,6 +70,20 @@ def with_experts_stacked(model: Model, checkpoint: Checkpoint) -> Checkpoint:
     return changed(checkpoint, with_states(checkpoint.tensors, stack, counts=False))
 
 
+def with_experts_unstacked(model: Model, checkpoint: Checkpoint) -> Checkpoint:
+    """Store each expert as linear layers of its own, which is how loaders take quantised ones."""
+    changes: Changes = {}
+    for name, tensor in checkpoint.tensors.items():
+        place = model.find(name) if tensor.ndim == 3 else None
+        if place and "stacked_experts" in dict(place.block.lineage) and not place.leaf:
+            block, role = place.block, place.slot.role
+            steps = resolved_steps(block.lineage[0][1].plain, block.scope, f"{block.at}*")
+            at = name.removesuffix(in_family_words(role, block.names)).removesuffix("experts.")
+            made = chained(steps, checkpoint, {role: tensor})[role]
+            changes[name] = {f"{at}experts.{n}": replace(t, fusion=None) for n, t in made.items()}
+    return changed(checkpoint, changes)
+
+
 def with_records_split(checkpoint: Checkpoint) -> Checkpoint:
     """Split whatever an earlier conversion fused."""
     is_fused = any(tensor.fusion for tensor in checkpoint.tensors.values())

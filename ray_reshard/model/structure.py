@@ -48,6 +48,8 @@ class Slot:
     stacked: bool = False
     branches: tuple[str, ...] = ()
     """If it is fused, the names in its block of the tensors that it joins."""
+    schemes: tuple[str, ...] | None = None
+    """The only ones that --quantize may round it to."""
 
     @property
     def proportions(self) -> list[int] | None:

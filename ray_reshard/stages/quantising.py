@@ -2,6 +2,7 @@
 
 import logging
 import math
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ray_reshard.core.checkpoint import Checkpoint
@@ -47,13 +48,17 @@ def quantized(weights: Weights, request: Request, template: Checkpoint | None) -
     """`template` is a quantised model to imitate."""
     from ray_reshard.compute import choosing, quantize, recipes
 
-    choice = choosing.default_choice(weights)
+    options = request.options
     if template is None:
-        scheme = str(request.options.quantize).lower()
-        recipe = recipes.recipe_for(scheme, weights.checkpoint, choice)
+        scheme = str(options.quantize).lower()
+        choice = choosing.default_choice(weights, scheme, options.skipped_modules)
+        choice, recipe = recipes.recipe_for(scheme, choice, options.group_size)
     else:
-        recipe = choosing.recipe_like(template, weights.checkpoint, choice)
-    checkpoint = quantize.quantize(weights.checkpoint, recipe)
+        choice = choosing.choice_like(template, weights)
+        recipe = choosing.recipe_like(template, choice)
+    weights = choice.weights
+    checkpoint = quantize.quantize(weights.checkpoint, recipe, choice.fusions)
+    checkpoint = replace(checkpoint, quantization=recipes.summary(choice, recipe, checkpoint))
     if template is not None:
         checkpoint = choosing.with_calibration(checkpoint, template)
     return weights.holding(_standing_in(checkpoint, recipe.weights, request))

@@ -173,6 +173,10 @@ def request_of(options: Options, *, averages: bool = False) -> Request:
         )
     if options.into and (options.config or options.part):
         raise UsageError("--into gives the config and names the part. Drop --config and --part.")
+    if options.skip_quantize and (options.quantize is None or "quantize" in options.files):
+        raise UsageError("--skip-quantize needs --quantize with the name of a scheme.")
+    if options.group_size and (options.quantize or "").lower() != "int4":
+        raise UsageError("--group-size needs --quantize int4. Other schemes have fixed blocks.")
     if options.quantize is not None and writer.needs_plain_weights:
         raise UsageError(f"--to {writer.name} holds no quantised weights. Use --to hf or ranks.")
     if writer.takes_adapter and request.edits_model:

@@ -7,6 +7,7 @@ from functools import partial
 
 from msgspec import structs
 
+from ray_reshard.core.checkpoint import Quantization
 from ray_reshard.core.collector import without_collection
 from ray_reshard.core.training import NO_STATE, OptimizerState
 from ray_reshard.discovery.file_kinds import likely_step
@@ -77,6 +78,7 @@ class Report:
     """How the target's trainer loads it: for Megatron, the flags."""
     relative_errors: dict[str, float] = field(default_factory=dict)
     """For each weight that --quantize rounded, |error| / |weight|, with the worst first."""
+    quantization: Quantization | None = None
 
 
 def run_conversion(
@@ -254,5 +256,6 @@ class _ConversionRun:
             nodes=self._nodes,
             optimizer=conversion.optimizer,
             advice=conversion.arrangement.checkpoint.training.advice,
+            quantization=conversion.arrangement.checkpoint.quantization,
             relative_errors=relative_errors(totals.errors),
         )

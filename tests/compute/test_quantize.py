@@ -203,7 +203,7 @@ def test_what_cannot_be_done_is_refused(bench):
         bench.convert(source, quantize=source)
     with pytest.raises(UnsupportedError, match=r"layers\.1.*same model"):
         bench.convert(
-            source, quantize=bench.convert(bench.source(*floats(layers=1)), quantize="fp8")
+            source, quantize=bench.convert(bench.source(*floats(layers=1)), quantize="int8")
         )
     with pytest.raises(UnsupportedError, match="nothing to round"):
         bench.convert(bench.source({"norm.weight": normal(8)}), quantize="fp8")

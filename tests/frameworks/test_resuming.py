@@ -442,7 +442,7 @@ def test_master_weights_do_not_undo_an_adapter_or_a_rounding(tmp_path):
         bench.source(tensors | states, config),
         adapter_for(tensors, tmp_path / "lora"),
     )
-    for options in ({"adapter": adapter}, {"quantize": "fp8"}):
+    for options in ({"adapter": adapter}, {"quantize": "fp8-channel"}):
         with pytest.raises(ReshardError, match=r"no optimizer knows.*--drop-optimizer"):
             ray_reshard.plan(source, to="dcp", **options)
     options = {"adapter": adapter, "drop_optimizer": True}
@@ -451,7 +451,7 @@ def test_master_weights_do_not_undo_an_adapter_or_a_rounding(tmp_path):
     merged = ray_reshard.load(tmp_path / "out")[QUERY]
     np.testing.assert_allclose(merged, with_adapter(tensors, adapter)[QUERY], atol=1e-6)
     rounded = bench.convert(
-        source, to="dcp", names="state_dict", quantize="fp8", exclude="optimizer.*"
+        source, to="dcp", names="state_dict", quantize="fp8-channel", exclude="optimizer.*"
     )
     assert ray_reshard.load(rounded)[QUERY].itemsize == 1
 

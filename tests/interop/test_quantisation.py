@@ -148,14 +148,25 @@ def test_transformers_loads_what_we_quantise(tmp_path, caplog, kind, scheme):
         assert_within_a_unit(state[name], tensor)
 
 
-@pytest.mark.parametrize("kind", ["llama4", "qwen3_vl_moe"])
-def test_stacked_experts_stay_as_transformers_can_load_them(tmp_path, caplog, kind):
-    tiny_model(kind).save_pretrained(tmp_path / "plain")
+@pytest.mark.parametrize(
+    ("kind", "skipped"),
+    [("llama4", []), ("llama4", ["*.experts"]), ("qwen3_vl_moe", ["*.experts"])],
+)
+def test_stacked_experts_as_transformers_can_load_them(tmp_path, caplog, kind, skipped):
+    tiny_model(kind).bfloat16().save_pretrained(tmp_path / "plain")
     bench = Bench(tmp_path)
-    ours = bench.convert(tmp_path / "plain", to="hf", quantize="fp8")
-    assert "stacked experts" in caplog.text
-    expected = loaded(bench.convert(ours, to="hf", dequantize=True, dtype="fp32"))
-    torch.testing.assert_close(logits(loaded(ours)), logits(expected))
+    ours = bench.convert(tmp_path / "plain", to="hf", quantize="int4", skip_quantize=skipped)
+    assert "transformers 5" not in caplog.text
+    expected = logits(loaded(bench.convert(ours, to="hf", dequantize=True))).float()
+    assert (logits(loaded(ours)) - expected).norm() < 0.1 * expected.norm()
+
+
+def test_transformers_has_no_place_for_other_experts_one_by_one(tmp_path, caplog):
+    tiny_model("granitemoe").save_pretrained(tmp_path / "plain")
+    ours = Bench(tmp_path).convert(tmp_path / "plain", to="hf", quantize="int4")
+    assert "finds no place for these experts" in caplog.text
+    with pytest.raises(AssertionError, match="missing_keys"):
+        loaded(ours)
 
 
 def test_gpt_oss_goes_to_its_published_form_and_back(tmp_path):

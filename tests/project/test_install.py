@@ -46,7 +46,9 @@ def test_the_installed_command_has_its_data_files(tmp_path, requirement):
     save_file(tmp_path / "model/model.safetensors", finite)
     report = json.loads(output_of(command, "convert", "model", "tp2", "--tp", "2", "--json"))
     assert report["ranks"] == 2
-    report = output_of(command, "convert", "tp2", "fp8", "--to=hf", "--quantize=fp8", "--json")
+    report = output_of(
+        command, "convert", "tp2", "fp8", "--to=hf", "--quantize=fp8-channel", "--json"
+    )
     assert json.loads(report)["relative_errors"]
     families = json.loads(output_of(command, "models", "--json"))["families"]
     assert "qwen3_5_moe" in [family["name"] for family in families]

@@ -89,7 +89,7 @@ def try_route(seed, folder):
         if draw.random() < 0.2:  # The source is a quantised model.
             ray_reshard.convert(source, folder / "rounded", to="hf", quantize=draw.choice(SCHEMES))
             source = folder / "rounded"
-            options = draw.choice([{}, {"dequantize": True}, {"quantize": "fp8"}])
+            options = draw.choice([{}, {"dequantize": True}, {"quantize": "fp8-channel"}])
             options |= {"part": "text"} if "text_config" in config and draw.random() < 0.5 else {}
         else:
             options = options_for(source, config, folder, draw)

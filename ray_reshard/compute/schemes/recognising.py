@@ -21,6 +21,8 @@ from ray_reshard.core.parameter import is_quantised
 from ray_reshard.ops.config import MODELOPT, stated_quantisation
 
 KEY = "quantization_config"
+SCHEME_KEYS = ("expert_dtype",)
+"""Keys beside it that are true of one scheme only."""
 _FP8 = (None, "fp8", "mxfp8", "fbgemm_fp8", MODELOPT)
 _METHODS = (*_FP8, compressed_tensors.METHOD, "mxfp4", "gptq", "awq", bitsandbytes.METHOD)
 _ORDINARY = ("scale", "scales", "biases", "codebooks")
@@ -118,5 +120,5 @@ def without_settings(config: dict[str, Any]) -> dict[str, Any]:
     return {
         key: without_settings(value) if isinstance(value, dict) and KEY in value else value
         for key, value in config.items()
-        if key != KEY
+        if key not in (KEY, "compression_config", *SCHEME_KEYS)
     }

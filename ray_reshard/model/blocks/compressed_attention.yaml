@@ -6,5 +6,6 @@ tensors:
   wkv.weight: {shape: [head, hidden]}
   kv_norm.weight: {shape: [head]}
   attn_sink: {shape: [heads], cut: 0, heads: heads}
-  wo_a.weight: {shape: [o_groups * o_lora_rank, heads * head // o_groups], cut: 0, heads: o_groups}
+  # A server multiplies by its groups with a kernel of its own, which takes fp8 blocks or floats.
+  wo_a.weight: {shape: [o_groups * o_lora_rank, heads * head // o_groups], cut: 0, heads: o_groups, schemes: [fp8]}
   wo_b.weight: {shape: [hidden, o_groups * o_lora_rank], cut: 1, heads: o_groups}

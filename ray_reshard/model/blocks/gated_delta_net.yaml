@@ -10,7 +10,7 @@ tensors:
     cut: 0
     sections: &qkv [&key {size: keys, heads: key_heads}, *key, {size: values, heads: value_heads}]
   in_proj_z.weight: {shape: [values, hidden], cut: 0, heads: value_heads}
-  in_proj_b.weight: &per_head {shape: [value_heads, hidden], cut: 0, heads: value_heads}
+  in_proj_b.weight: &per_head {shape: [value_heads, hidden], cut: 0, heads: value_heads, schemes: []}
   in_proj_a.weight: *per_head
   conv1d.weight: {shape: [2 * keys + values, 1, linear_conv_kernel_dim], cut: 0, sections: *qkv}
   A_log: &number {shape: [value_heads], cut: 0, heads: value_heads}

@@ -6,7 +6,7 @@ tensors:
   in_proj_b.weight: null
   in_proj_a.weight: null
   in_proj_qkvz.weight: {shape: [2 * keys + 2 * values, hidden], cut: 0, heads: key_heads}
-  in_proj_ba.weight: {shape: [2 * value_heads, hidden], cut: 0, heads: key_heads}
+  in_proj_ba.weight: {shape: [2 * value_heads, hidden], cut: 0, heads: key_heads, schemes: []}
 plain:
   - op: deinterleave
     from: in_proj_qkvz.weight

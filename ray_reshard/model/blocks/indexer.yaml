@@ -2,7 +2,8 @@
 sizes: {pooled: false}
 tensors:
   wq_b.weight: {shape: [index_n_heads * index_head_dim, q_lora_rank]}
-  wk.weight: {shape: [index_head_dim, hidden]}
+  # Servers may join it with weights_proj, and then undo only fp8 as they load it.
+  wk.weight: {shape: [index_head_dim, hidden], schemes: [fp8]}
   k_norm.weight: {shape: [index_head_dim], bias: true}
   weights_proj.weight: {shape: [index_n_heads, hidden]}
   index_kpool_compress_ape: {shape: [index_kpool, index_head_dim], when: pooled}

@@ -12,10 +12,11 @@ tensors:
   k_conv1d.weight: *convolution
   v_conv1d.weight: *convolution
   f_a_proj.weight: &narrowing {shape: [delta_head, hidden]}
-  f_b_proj.weight: &widening {shape: [width, delta_head], cut: 0, heads: delta_heads}
+  f_b_proj.weight: &widening {shape: [width, delta_head], cut: 0, heads: delta_heads, schemes: []}
   g_a_proj.weight: *narrowing
   g_b_proj.weight: *widening
-  b_proj.weight: {shape: [delta_heads, hidden], cut: 0, heads: delta_heads}
+  # Servers fuse it with q, k and v, which therefore stay unrounded too.
+  b_proj.weight: {shape: [delta_heads, hidden], cut: 0, heads: delta_heads, schemes: []}
   A_log: {shape: [delta_heads], cut: 0, heads: delta_heads}
   dt_bias: {shape: [width], cut: 0, heads: delta_heads}
   o_norm.weight: {shape: [delta_head]}

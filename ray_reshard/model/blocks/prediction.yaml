@@ -2,7 +2,7 @@
 tensors:
   enorm.weight: {shape: [hidden]}
   hnorm.weight: {shape: [hidden]}
-  eh_proj.weight: {shape: [hidden, 2 * hidden]}
+  eh_proj.weight: {shape: [hidden, 2 * hidden], schemes: []}
   shared_head.norm.weight: {shape: [hidden]}
   # Copies of the model's own.
   embed_tokens.weight: &copy {shape: [vocab, hidden], cut: 0, vocabulary: true, optional: true}

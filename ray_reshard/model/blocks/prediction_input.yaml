@@ -2,5 +2,5 @@
 tensors:
   enorm.weight: {shape: [hidden]}
   hnorm.weight: {shape: [hidden]}
-  eh_proj.weight: {shape: [hidden, 2 * hidden]}
+  eh_proj.weight: {shape: [hidden, 2 * hidden], schemes: []}
   final_layernorm.weight: {shape: [hidden]}

@@ -1,2 +1,2 @@
 tensors:
-  weight: {shape: [1, hidden]}
+  weight: {shape: [1, hidden], schemes: []}

@@ -54,3 +54,5 @@ branches: {w13: [w1, w3]}
 serving:
   topk_method: {when: true}
   scoring_func: null
+schemes:
+  fp8: {config: {expert_dtype: fp8}}  # Where the key is missing, vLLM takes the experts for MXFP4.

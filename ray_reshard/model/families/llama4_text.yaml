@@ -16,3 +16,7 @@ stacks:
       router: {is: router, at: feed_forward.router, when: sparse}
       experts: {is: stacked_experts, at: feed_forward.experts, when: sparse, sizes: {transposed: true}}
       shared: {is: shared_expert, at: feed_forward.shared_expert, when: sparse}
+schemes:
+  fp8:
+    when: 128 % head
+    refused: vLLM reorders the rows of each head, and not the scales of their blocks

@@ -26,8 +26,8 @@ def edit_config(folder, changes):
     file.write_text(json.dumps(merged(json.loads(file.read_text()), changes)))
 
 
-def save_model(case, folder, **others):
-    """Save the model with weights that can be traced, and return its config and those."""
+def save_model(case, folder, fill=traceable, **others):
+    """Save the model, by default with weights that can be traced. Return its config and those."""
     model_type = case.partition("-")[0]
     defaults = tiny_models.default_values(model_type)
     prefix = "text_config." if "text_config" in defaults else ""
@@ -41,7 +41,7 @@ def save_model(case, folder, **others):
     shapes = {name: array.shape for name, array in sorted(load_whole(folder).items())}
     for old, new in PUBLISHED.get(case, {}).items():
         shapes = {name.replace(old, new): shape for name, shape in shapes.items()}
-    weights = traceable(shapes)
+    weights = fill(shapes)
     save_file(folder / "model.safetensors", weights, {"format": "pt"})
     edit_config(folder, CONFIGS.get(case, {}))
     written = json.loads((folder / "config.json").read_text())
