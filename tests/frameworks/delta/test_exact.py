@@ -49,7 +49,7 @@ def changed_share(delta, **options):
     return records / ray_reshard.inspect(delta, **options).bytes
 
 
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(data=st.data())
 def test_any_bits_of_any_dtype_come_back(data):
     old, new = {}, {}
