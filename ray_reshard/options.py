@@ -235,10 +235,6 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         return strengths
 
     @property
-    def is_against_base(self) -> bool:
-        return self.format.lower() in ("delta", "vllm-patch")
-
-    @property
     def merges(self) -> bool:
         return (self.method, self.density, self.seed) != (None, None, None)
 

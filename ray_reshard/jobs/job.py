@@ -176,7 +176,7 @@ def _of_stats(options: Options, place: int, written: dict[str, Any]) -> Options:
     """The job's other options are meant for its other targets."""
     used = {name for name, option in DECLARED.items() if option.group in ("Source", "Running")}
     used |= {"include", "exclude", "target_storage"}
-    if "base" not in written and (options.method or options.is_against_base):
+    if "base" not in written and (options.method or writer_named(options.format).encodes):
         used.remove("base")
     if idle := sorted(written.keys() - used - {"path", "stats"}):
         raise UsageError(f"targets[{place}] has 'stats', which has no use for {some_names(idle)}.")

@@ -14,22 +14,20 @@ def merge_of(options: Options, count: int) -> "Merge":
     """Return how so many sources are merged. Without a method, they are averaged."""
     from ray_reshard.compute.merge import Merge
 
-    method = options.method or "linear"
+    method, writer = options.method or "linear", writer_named(options.format)
     how = Merge.of(method, count, options.weights, options.density, options.seed)
-    if options.method and options.is_against_base:
+    if options.method and writer.encodes:
         raise UsageError(
-            f"merge does not go with --to {options.to}: --base would name both the model that the "
+            f"merge does not go with --to {writer.name}: --base would name both the model that the "
             "sources were tuned from and the one to compare with. Merge first, and then convert "
-            f"the result --to {options.to}."
+            f"the result --to {writer.name}."
         )
     if how.needs_base and options.base is None:
         raise UsageError(
             f"--method {method} works on the sources' differences from the model that they were "
             "tuned from. Name that model with --base."
         )
-    if (writer := writer_named(options.format)).takes_adapter and (
-        method != "linear" or options.merge_base
-    ):
+    if writer.takes_adapter and (method != "linear" or options.merge_base):
         raise UsageError(
             f"--to {writer.name} writes an adapter, and only --method linear without --base makes "
             "one. Use --to hf for the merged model."

@@ -237,6 +237,14 @@ def test_what_cannot_be_meant_is_refused_by_name(bench, tmp_path):
     assert not out.exists()
 
 
+def test_a_delta_may_be_a_source_of_a_merge_and_of_stats(bench):
+    base, one, two = (bench.source(each, CONFIG) for each in (BASE, *MODELS))
+    delta = bench.convert(one, to="delta", base=two)
+    assert_same_bits(merged([delta, two], base, "ties"), merged([one, two], base, "ties"))
+    found, expected = ray_reshard.stats([delta, one]).checkpoints
+    assert found.tensors == expected.tensors
+
+
 def test_a_job_merges_each_step_with_other_models(bench, tmp_path):
     for name, model in (("base", BASE), ("step_7", MODELS[0]), ("other", MODELS[1])):
         save_file(tmp_path / name / "model.safetensors", model)
