@@ -40,11 +40,11 @@ def sizes(block, width):
         **dict.fromkeys(WIDTHS, width),
         **dict.fromkeys((*HEADS, *COUNTS), 2),
         **dict.fromkeys((*HEAD_SIZES, *RANKS), block),
-        **dict.fromkeys(("qk_nope_head_dim", "qk_rope_head_dim"), block // 2),
+        **dict.fromkeys(("qk_nope_head_dim", "qk_rope_head_dim"), block),
         **dict.fromkeys(("mamba_num_heads", "mamba_n_heads"), 4),
         **dict.fromkeys(("mamba_head_dim", "mamba_d_head"), block),
         **dict.fromkeys(("mamba_d_state", "ssm_state_size", "index_head_dim"), 128),
-        "qk_head_dim": block,
+        "qk_head_dim": 2 * block,
     }
 
 
@@ -106,12 +106,15 @@ def source_of(case, size, folder):
     if has.get("kv_lora_rank") and "head_dim" in changes and "qk_rope_head_dim" in changes:
         is_rotary = has["head_dim"] == has["qk_rope_head_dim"]
         changes["head_dim"] = changes["qk_rope_head_dim" if is_rotary else "qk_head_dim"]
-    if has.get("num_key_value_heads") == 1:
+    if has.get("num_key_value_heads") == 1:  # DeepSeek-V4 rotates a part of its one head.
         del changes["num_key_value_heads"]
+        changes.pop("qk_rope_head_dim", None)
     if "head_dim" in has and not has["head_dim"] and not has.get("kv_lora_rank"):
         changes["head_dim"] = SIZES[size]["head_dim"]
     by_transformers.save_model(case, folder / "saved", uneven_weights, **changes)
-    ray_reshard.convert(as_vllm_reads(case, folder / "saved"), folder / "source", to="hf")
+    # vLLM takes Qwen3-VL's stacks only as they are published.
+    saved = as_vllm_reads(case, folder / "saved") if case == "qwen3_vl_moe" else folder / "saved"
+    ray_reshard.convert(saved, folder / "source", to="hf")
     return folder / "source"
 
 
