@@ -93,6 +93,7 @@ class Choice:
             names += [copy for copy, _, holds in ties if holds is not False and "{" not in copy]
         modules = [module for name in names for module in self._spellings(name)]
         stacks = (n for n in self.kept if n in self.experts and n.endswith(".weight"))
+        stacks = (name for name in stacks if not _ONE_EXPERT.search(name))
         return [*dict.fromkeys([*modules, *map(_module, stacks), _USUAL_HEAD])]
 
     def kept_experts(self) -> list[str]:

@@ -20,6 +20,8 @@ from ray_reshard.core.dtypes import BY_NAME, DType
 from ray_reshard.core.errors import UnsupportedError
 from ray_reshard.core.parameter import is_activation_scale, is_quantised
 from ray_reshard.core.tensor import Tensor
+from ray_reshard.model.bind import bind
+from ray_reshard.model.forms import with_experts_unstacked
 from ray_reshard.ops.changes import Changes, changed
 from ray_reshard.ops.config import MODELOPT_FILE, stated_quantisation, with_config
 from ray_reshard.ops.packing import shape_record
@@ -80,12 +82,17 @@ def _refusal(checkpoint: Checkpoint, name: str, cause: str) -> UnsupportedError:
 
 
 def dequantize_alike(first: Checkpoint, second: Checkpoint) -> tuple[Checkpoint, Checkpoint]:
-    """A weight is rounded to the dtype that it has in the other checkpoint, if that is plain."""
+    """A weight is rounded to the dtype that it has in the other checkpoint, if that is plain.
+
+    Experts that either has one by one are compared so.
+    """
     found = [recognise(side) for side in (first, second)]
     sides = [
         dequantize(side, FLOAT32) if each.weights or each.misfits else side
         for side, each in zip((first, second), found, strict=True)
     ]
+    if any(".experts.0." in name for name in sides[0].tensors.keys() ^ sides[1].tensors.keys()):
+        sides = [with_experts_unstacked(m, s) if (m := bind(s).model) else s for s in sides]
     for side, other, each in zip(sides, sides[::-1], found, strict=True):
         for name in (each.weights.keys() | each.misfits.keys()) & other.tensors.keys():
             if (dtype := other.tensors[name].dtype).is_float:

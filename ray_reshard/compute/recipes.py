@@ -16,6 +16,7 @@ from ray_reshard.core.computed import FLOAT32, WHOLE
 from ray_reshard.core.dtypes import BY_NAME, DType
 from ray_reshard.core.errors import UnsupportedError, UsageError, some_names
 from ray_reshard.core.parameter import part_name
+from ray_reshard.model.composite import all_inside
 from ray_reshard.model.family import SchemeRule
 from ray_reshard.model.serving import branch_rows, serving_degrees
 from ray_reshard.model.structure import Model
@@ -190,7 +191,7 @@ def _compressed(name: str, choice: Choice, group_size: int | None) -> tuple[Choi
     ignored = [*choice.kept_modules(), *(rf"re:(.*\.)?{re.escape(t)}(\.|$)" for t in towers)]
     # Servers ask about a projection of the first expert, even where the files stack them.
     for module in choice.kept_experts():
-        ignored += [module, rf"re:{re.escape(module)}\."]
+        ignored += [module, all_inside(module)]
     settings = compressed_tensors.settings_for(
         storage, stated, ignored, activations=not scheme.is_packed
     )

@@ -246,7 +246,10 @@ class _Builder:
         found = slots_of(entries, scope, is_sure=is_sure, output_axis=axis)
         slots: dict[str, Slot] = {in_family_words(slot.role, names): slot for slot in found}
         for module, branches in family.branches.items():
-            slots = dict(fused(slots, module, branches) if branches else ()) | slots
+            # Where the files have a module fused, single experts still keep their branches apart.
+            is_stored = isinstance(family.stored_fused, list) and module in family.stored_fused
+            if branches and not (is_stored and use.block == "experts"):
+                slots = dict(fused(slots, module, branches)) | slots
         return replace(blank, lineage=specs, scope=scope, names=names, slots=slots)
 
 

@@ -1,6 +1,7 @@
 """The parts of a model: one taken alone, a text model put back, and a head exchanged."""
 
 import logging
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
@@ -66,16 +67,20 @@ def part_alone(checkpoint: Checkpoint, name: str) -> Checkpoint:
     if not (listed and isinstance(settings.get(listed), list)):
         return checkpoint
     # The modules that stay plain are listed under their names in the composite model.
-    stored = (whole.spec.to_memory(f"{module}.weight") for module in map(str, settings[listed]))
-    moved = [
-        start + n.removeprefix(prefix).removesuffix(".weight")
-        for n in stored
-        if n.startswith(prefix)
-    ]
+    entries, moved = dict.fromkeys(map(str, settings[listed])), []
+    for module in entries:
+        if (stored := whole.spec.to_memory(f"{module}.weight")).startswith(prefix):
+            moved.append(new := start + stored.removeprefix(prefix).removesuffix(".weight"))
+            moved += [all_inside(new)] * (all_inside(module) in entries)
     settings = settings | {listed: list(dict.fromkeys([*settings[listed], *moved, "lm_head"]))}
     return with_config(
         checkpoint, unquantised(alone.config or {}) | {"quantization_config": settings}
     )
+
+
+def all_inside(module: str) -> str:
+    """Return the entry of compressed-tensors' `ignore` for all modules inside one."""
+    return rf"re:{re.escape(module)}\."
 
 
 def put_into(checkpoint: Checkpoint, base: Checkpoint) -> Checkpoint:

@@ -54,7 +54,10 @@ def _as_live_model(weights: Weights) -> Weights:
         is_unstacked = weights.model and any(block.is_unstacked for block in weights.model.blocks)
         match = None if is_unstacked else recognise(checkpoint)
         if match is None or not is_own(checkpoint, match):
-            cause = "its quantised experts are stored one by one. Add --dequantize"
+            cause = (
+                "its quantised experts are stored one by one. Add --dequantize, or leave them out "
+                "of --quantize with --skip-quantize"
+            )
             raise UnsupportedError(
                 "--names state_dict needs a type of transformers, but "
                 f"{cause if is_unstacked else why_undescribed(checkpoint)}."

@@ -56,7 +56,7 @@ def test_what_vllm_loads_unquantised_stays(bench):
 
 
 @pytest.mark.parametrize(
-    "case", ["llama4", "gemma4_text-routed", "qwen3_vl_moe", "granitemoe", "mistral4"]
+    "case", ["llama4", "gemma4_text-routed", "qwen3_vl_moe", "granitemoehybrid", "mistral4"]
 )
 @pytest.mark.parametrize("cut", [{"to": "hf"}, {"ep": 2, "pp": 2}], ids=str)
 def test_stacked_experts_are_rounded_one_by_one_and_come_back_stacked(bench, case, cut):
@@ -65,8 +65,10 @@ def test_stacked_experts_are_rounded_one_by_one_and_come_back_stacked(bench, cas
     stored = bench.whole(target, to="hf")
     experts = [name for name in stored if re.search(r"experts\.3\.\w+_proj\.weight$", name)]
     assert {stored[name].dtype.name for name in experts} == {"float8_e4m3fn"}
+    assert {name.split(".")[-2] for name in experts} == {"gate_proj", "up_proj", "down_proj"}
     back = bench.whole(target, to="hf", dequantize=True)
     assert back.keys() == tensors.keys()
+    assert ray_reshard.diff(source, target, dequantize=True, atol=1e-3, rtol=0.08).equal
     for name, array in tensors.items():
         np.testing.assert_allclose(back[name].astype("f4"), array.astype("f4"), 0.08, 1e-3)
     assert_same_bits(bench.whole(source, to="hf", quantize=bench.convert(target, to="hf")), stored)
@@ -81,6 +83,15 @@ def test_skipped_experts_stay_stacked_and_are_listed_as_servers_ask(bench, caplo
     ignored = config_of(target)["quantization_config"]["ignore"]
     asked = "model.layers.1.block_sparse_moe.experts.0.gate_proj"
     assert any(re.match(entry[3:], asked) for entry in ignored if entry.startswith("re:"))
+
+
+def test_a_text_model_lists_the_experts_that_stay_under_its_own_names(bench):
+    _, source = golden(bench, "qwen3_vl_moe")
+    whole = bench.convert(source, to="hf", quantize="int8", skip_quantize=["*.1.mlp.experts"])
+    ignored = config_of(bench.convert(whole, to="hf", part="text"))["quantization_config"]["ignore"]
+    patterns = [entry[3:] for entry in ignored if entry.startswith("re:")]
+    asked = [f"model.layers.{layer}.mlp.experts.0.gate_proj" for layer in (0, 1)]
+    assert [any(re.match(each, name) for each in patterns) for name in asked] == [False, True]
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)

@@ -70,7 +70,9 @@ def every_trial(case):
 LEFT_OUT = ("gpt2", "llama-tied", "olmoe-square", "kimi_linear-wide", "deepseek_v4-wide")
 LEFT_OUT += ("mistral3-latent",)
 SERVED = [c for c in notation.cases() if f"vllm-{RELEASE} tp=2" in notation.runs(c)]
+WITHOUT_FAMILY = ["granitemoeshared", "cohere2_moe"]
 SAMPLE = [
+    *(Trial("granitemoeshared", "whole", scheme) for scheme in ("fp8", "nvfp4")),
     *(Trial("llama", "ragged", scheme) for scheme in SCHEMES),
     *(Trial("granitemoe", "whole", scheme) for scheme in SCHEMES),
     *(Trial("qwen3_5_moe", "whole", scheme) for scheme in ("fp8", "nvfp4")),
@@ -81,7 +83,8 @@ SAMPLE = [
 ]
 TRIALS = SAMPLE
 if os.getenv("SWEEP"):
-    TRIALS = [trial for case in SERVED if case not in LEFT_OUT for trial in every_trial(case)]
+    CASES = [case for case in SERVED if case not in LEFT_OUT] + WITHOUT_FAMILY
+    TRIALS = [trial for case in CASES for trial in every_trial(case)]
 
 
 def uneven_weights(shapes):
@@ -101,7 +104,7 @@ def uneven_weights(shapes):
 
 def source_of(case, size, folder):
     defaults = tiny_models.default_values(case.partition("-")[0])
-    has = defaults.get("text_config", defaults) | by_transformers.CASES[case]
+    has = defaults.get("text_config", defaults) | by_transformers.CASES.get(case, {})
     changes = {key: n for key, n in SIZES[size].items() if has.get(key)}
     if has.get("kv_lora_rank") and "head_dim" in changes and "qk_rope_head_dim" in changes:
         is_rotary = has["head_dim"] == has["qk_rope_head_dim"]
@@ -140,12 +143,16 @@ def results(request, tmp_path_factory):
                 report = ray_reshard.convert(
                     source, at, to="hf", quantize=trial.scheme, skip_quantize=skipped
                 )
-                add("compare", at, {1, 2} & {*report.quantization.tp})
+                add("compare", at, degrees_of(report))
             except UnsupportedError as refusal:
                 report = refusal
             found[trial] = at, report
     vllm.run(RELEASE, jobs, root, "vllm_quantised.py")
     return found
+
+
+def degrees_of(report):
+    return {1, 2} & {*(report.quantization.tp or [1])}
 
 
 def errors_in_vllm(folder, tp):
@@ -167,9 +174,10 @@ def test_what_vllm_loads_has_the_errors_that_we_reported(results, trial):
         assert "Use --quantize" in str(report)
         assert (trial.size, trial.scheme) == ("ragged", "fp8"), report
         return
-    assert 2 in report.quantization.tp or trial.size == "ragged" or is_whole_only_at_tp_1(trial)
+    if trial.size == "whole" and trial.case not in WITHOUT_FAMILY:
+        assert 2 in degrees_of(report) or is_whole_only_at_tp_1(trial)
     reported = report.relative_errors
-    for tp in {1, 2} & {*report.quantization.tp}:
+    for tp in degrees_of(report):
         measured, seen = errors_in_vllm(folder, tp), set()
         for name, error in measured.items():
             own = [name] if name in reported else experts_in(name, reported)

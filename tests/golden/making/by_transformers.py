@@ -33,7 +33,8 @@ def save_model(case, folder, fill=traceable, **others):
     prefix = "text_config." if "text_config" in defaults else ""
     common = {key: COMMON[key] for key in COMMON if key in defaults.get("text_config", defaults)}
     changes = {
-        key if "." in key else prefix + key: value for key, value in (common | CASES[case]).items()
+        key if "." in key else prefix + key: value
+        for key, value in (common | CASES.get(case, {})).items()
     }
     changes |= {at + key: others[key] for key in others for at in ("", prefix)}
     changes = {key.removeprefix("."): value for key, value in changes.items()}
