@@ -12,7 +12,7 @@ from benchmarks.computing import weights, write_adapter
 from benchmarks.harness import GIB, MEMORY_BACKED, RESHARD, print_table, race, remove, scratch
 from benchmarks.models import llama_config, write_model
 
-_MODELS = [llama_config(2, 128, 256, 4, 2, 300), llama_config(11, 1536, 8960, 12, 2, 50_257)]
+_MODELS = [llama_config(2, 256, 256, 4, 2, 300), llama_config(11, 1536, 8960, 12, 2, 50_257)]
 
 
 def _features(folder, config):

@@ -39,7 +39,7 @@ def recipe_for(scheme: str, choice: Choice, group_size: int | None) -> tuple[Cho
         recipe = None
     elif scheme == "mxfp4" and _has(choice, "mxfp4_blocks"):
         choice, recipe = _mxfp4_blocks(choice)
-    elif scheme == "fp8":
+    elif scheme == "fp8" and not rule.compressed_tensors:
         choice, recipe = _fp8(choice)
     else:
         choice, recipe = _compressed(scheme, choice, group_size)
@@ -177,6 +177,8 @@ def _compressed(name: str, choice: Choice, group_size: int | None) -> tuple[Choi
     choice = _without_stacks(
         choice.unstacked() if _has(choice, "compressed_experts_apart") else choice
     )
+    if name == "fp8":
+        _require_whole_blocks(choice)
     scheme, storage, stated = _compressed_form(name, choice, dtype, group_size)
     group, tensors = scheme.block[1] or scheme.codes.per[1], choice.weights.checkpoint.tensors
     ragged = [name for name in choice.rounded if tensors[name].shape[1] % group]
@@ -203,6 +205,11 @@ def _compressed_form(
 ) -> tuple[Scheme, str, dict[str, Any]]:
     """Return a scheme, with the format and the weights' settings that its config states."""
     by_row = Part("weight_scale", dtype, (1, WHOLE))
+    stated: dict[str, Any]
+    if name == "fp8":
+        stated = {"num_bits": 8, "type": "float", "strategy": "block"}
+        stated |= {"block_structure": [*USUAL_BLOCK]}
+        return bytewise(_FP8, by_row._replace(per=USUAL_BLOCK)), "float-quantized", stated
     if name == "fp8-channel":
         stated = {"num_bits": 8, "type": "float", "strategy": "channel"}
         return bytewise(_FP8, by_row), "float-quantized", stated

@@ -144,6 +144,8 @@ class SchemeRule(Strict, frozen=True):
     """Why none would serve it correctly."""
     config: dict[str, Any] = {}
     """The keys to set in its config."""
+    compressed_tensors: bool = False
+    """Whether `fp8` is stored in that library's form, and not in DeepSeek's."""
 
     def __post_init__(self) -> None:
         check(self.when)

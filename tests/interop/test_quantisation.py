@@ -1,6 +1,7 @@
 """compressed-tensors and transformers make quantised models, and load ours."""
 
 import json
+from itertools import product
 
 import pytest
 import torch
@@ -123,11 +124,12 @@ def test_what_compressed_tensors_makes(tmp_path, preset):
     assert ours_off <= 1.02 * theirs_off
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
-@pytest.mark.parametrize("kind", ["llama", "qwen3_moe", "gemma3"])
+@pytest.mark.parametrize(
+    ("kind", "scheme"), [*product(["llama", "qwen3_moe", "gemma3"], SCHEMES), ("mistral3", "fp8")]
+)
 def test_transformers_loads_what_we_quantise(tmp_path, caplog, kind, scheme):
     changes = {"llama": {"tie_word_embeddings": True}, "qwen3_moe": {"moe_intermediate_size": 128}}
-    if kind == "gemma3":
+    if kind in ("gemma3", "mistral3"):
         model = tiny_model(kind, **{f"text_config.{key}": n for key, n in SIZES.items()}).bfloat16()
     else:
         model = model_of(kind, **changes[kind])

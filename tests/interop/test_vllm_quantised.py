@@ -72,6 +72,7 @@ LEFT_OUT += ("mistral3-latent",)
 SERVED = [c for c in notation.cases() if f"vllm-{RELEASE} tp=2" in notation.runs(c)]
 WITHOUT_FAMILY = ["granitemoeshared", "cohere2_moe"]
 SAMPLE = [
+    Trial("mistral3", "whole", "fp8"),
     *(Trial("granitemoeshared", "whole", scheme) for scheme in ("fp8", "nvfp4")),
     *(Trial("llama", "ragged", scheme) for scheme in SCHEMES),
     *(Trial("granitemoe", "whole", scheme) for scheme in SCHEMES),
@@ -114,6 +115,10 @@ def source_of(case, size, folder):
         changes.pop("qk_rope_head_dim", None)
     if "head_dim" in has and not has["head_dim"] and not has.get("kv_lora_rank"):
         changes["head_dim"] = SIZES[size]["head_dim"]
+    if case == "qwen2_5_vl":
+        eighth = SIZES[size]["head_dim"] // 8
+        sections = {"mrope_section": [2 * eighth, eighth, eighth]}
+        changes["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4} | sections
     by_transformers.save_model(case, folder / "saved", uneven_weights, **changes)
     # vLLM takes Qwen3-VL's stacks only as they are published.
     saved = as_vllm_reads(case, folder / "saved") if case == "qwen3_vl_moe" else folder / "saved"

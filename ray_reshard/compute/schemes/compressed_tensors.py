@@ -103,6 +103,8 @@ def settings_for(
     """With `activations`, those are quantised alike as they arise, which needs no stored scale."""
     weights = weights | {"symmetric": True, "dynamic": False}
     inputs = weights | {"strategy": "token", "dynamic": True} if activations else None
+    if inputs and (block := inputs.pop("block_structure", None)):
+        inputs |= {"strategy": "group", "group_size": block[1]}
     group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
     return {
         "quant_method": METHOD,

@@ -8,3 +8,5 @@ stacks:
       attention: {is: attention}
       ffn_norm: {is: mlp_norm}
       feed_forward: {is: gated_mlp}
+schemes:
+  fp8: {compressed_tensors: true}  # vLLM takes its `weight_scale_inv` for a whole tensor's scale.

@@ -168,7 +168,7 @@ def dequantised(module, own, stem, codes, scales):
     block = [
         length // count for length, count in zip(values.shape[-2:], scales.shape[-2:], strict=True)
     ]
-    if f"{stem}_scale_inv" in own:
+    if getattr(module, "weight_block_size", None):
         block = getattr(module.quant_method, "scale_block_size", None) or module.weight_block_size
     grid = scales.repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)
     values = values * grid[..., : values.shape[-2], : values.shape[-1]]
