@@ -14,6 +14,7 @@ from ray_reshard import ReshardError
 from ray_reshard.frameworks.delta import blocks
 from tests.support.deltas import flip, save, save_run, stepped
 from tests.support.drivers import Driver, Trap
+from tests.support.emulators import new_bucket
 from tests.support.llama import files_of
 from tests.support.outcomes import refusal
 from tests.support.places import assert_whole_or_nothing, converted, keys_of, open_uploads, visible
@@ -71,10 +72,11 @@ ONE_BY_ONE = "6MiB"
 
 
 @pytest.mark.parametrize("to", ["delta", "vllm-patch"])
-@pytest.mark.parametrize("place", ["disk", "bucket"])
-def test_a_stopped_run_goes_on(tmp_path, s3, place, to):
+@pytest.mark.parametrize("place", ["disk", "s3", "gs", "az"])
+def test_a_stopped_run_goes_on(tmp_path, request, place, to):
     save_run(tmp_path, 1)
-    root = s3.upload(tmp_path, "run") if place == "bucket" else tmp_path
+    bucket = None if place == "disk" else new_bucket(place, request)
+    root = bucket.upload(tmp_path, "run") if bucket else tmp_path
     step, out, options = f"{root}/step_1", f"{root}/out", {"to": to, "base": f"{root}/step_0"}
     whole = ray_reshard.convert(
         tmp_path / "step_1", tmp_path / "new", to=to, base=tmp_path / "step_0"
@@ -84,10 +86,10 @@ def test_a_stopped_run_goes_on(tmp_path, s3, place, to):
     with pytest.raises(ReshardError, match="unfinished"):
         ray_reshard.verify(out)
     assert 0 < ray_reshard.convert(step, out, **options).bytes_read < 0.7 * whole.bytes_read
-    found = keys_of(s3, "run/out") if place == "bucket" else files_of(tmp_path / "out")
+    found = keys_of(bucket, "run/out") if bucket else files_of(tmp_path / "out")
     assert visible(found) == visible(files_of(tmp_path / "new"))
     assert found.keys() == files_of(tmp_path / "new").keys()
-    assert open_uploads(s3) == []
+    assert not (bucket and open_uploads(bucket))
     assert ray_reshard.verify(out).intact
     assert ray_reshard.convert(step, out, **options).already_done
 
@@ -132,12 +134,26 @@ def test_verify_names_the_file_and_the_tensor(tmp_path, steps):
 
 
 @pytest.mark.usefixtures("real_sizes")
-def test_files_of_several_parts_in_a_bucket(tmp_path, s3):
+def test_files_of_several_parts_in_a_bucket(tmp_path, bucket):
     old, new = ({"w": random_bits((3000, 3000), seed=seed)} for seed in (0, 1))
-    base = s3.upload(save(tmp_path / "old", old, None), "old")
-    ray_reshard.convert(save(tmp_path / "new", new, None), s3.url("out"), to="delta", base=base)
-    assert ray_reshard.verify(s3.url("out")).intact
-    assert_same_bits(ray_reshard.load(s3.url("out")), new)
+    base = bucket.upload(save(tmp_path / "old", old, None), "old")
+    ray_reshard.convert(save(tmp_path / "new", new, None), bucket.url("out"), to="delta", base=base)
+    assert ray_reshard.verify(bucket.url("out")).intact
+    assert_same_bits(ray_reshard.load(bucket.url("out")), new)
+
+
+def test_a_step_in_which_nothing_changed_has_empty_files(tmp_path, bucket):
+    (tensors,) = save_run(tmp_path, 0)
+    base = bucket.upload(tmp_path / "step_0", "base")
+    ray_reshard.convert(base, bucket.url("out"), to="delta", base=base)
+    assert ray_reshard.verify(bucket.url("out")).intact
+    assert_same_bits(ray_reshard.load(bucket.url("out")), tensors)
+
+
+def test_a_store_without_parts(tmp_path, steps):
+    url = f"memory://{tmp_path.name}/out"
+    ray_reshard.convert(tmp_path / "step_2", url, to="delta", base=tmp_path / "step_1")
+    assert_same_bits(ray_reshard.load(url), steps[2])
 
 
 def test_check_finite_looks_at_the_step_and_not_at_the_base(tmp_path, steps, out):
