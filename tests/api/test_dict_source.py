@@ -167,7 +167,7 @@ def test_its_adapter_is_merged_with_the_settings_beside_its_config(tmp_path, ben
         (3, "not a int|state_dict"),
         (np.ones(3), "state_dict"),
     ],
-    ids=str,
+    ids=lambda value: value if isinstance(value, str) else type(value).__name__,
 )
 def test_what_is_no_state_is_refused(source, message):
     with pytest.raises(ReshardError, match=message):
