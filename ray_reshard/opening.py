@@ -243,7 +243,7 @@ class Opened:
             if self._layout is failed:
                 if failed.checkpoint.predictions is None:
                     raise error
-                log.warning("%s Planning again from every item's header.", error)
+                log.info("%s Planning again from every item's header.", error)
                 layout = self._context.run(self._lay_out, predict=False)
                 if _versions(layout.files) != _versions(failed.files):
                     raise DamagedCheckpointError(

@@ -71,7 +71,8 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         str | None, _option("Source", "The model's config.json, or a folder with it.", "FILE|DIR")
     ] = None
     model: Annotated[
-        str | None, _option("Source", "The preset. Default: found from config.json.", "NAME|FILE")
+        str | None,
+        _option("Source", "The family. Default: found from config.json.", "NAME|FILE"),
     ] = None
     base: Annotated[
         str | None,

@@ -1,14 +1,15 @@
 """From a source's URL to the files of a target. No stage reads a weight or calls an earlier one."""
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec import structs
 
-from ray_reshard.core.checkpoint import Checkpoint
+from ray_reshard.core.checkpoint import CARD, Checkpoint
 from ray_reshard.core.collector import without_collection
-from ray_reshard.core.errors import LayoutError, UnsupportedError, UsageError, silenced
+from ray_reshard.core.errors import LayoutError, UnsupportedError, UsageError
+from ray_reshard.core.omissions import recorded, silenced
 from ray_reshard.core.shard import FileImage
 from ray_reshard.core.sources import State
 from ray_reshard.core.training import NO_STATE, OptimizerState
@@ -39,6 +40,7 @@ class Conversion:
     arrangement: Arrangement
     images: list[FileImage]
     optimizer: OptimizerState
+    left_out: dict[str, list[str]] = field(default_factory=dict)
 
 
 class Base(NamedTuple):
@@ -72,8 +74,10 @@ def lay_out(
 ) -> Conversion:
     """With `apart`, each rank will see only the files of its own node."""
     request = request_of(options, averages=len(listed(src)) > 1 or bool(options.method))
-    inputs = read_inputs(src, request, predict=predict)
-    return lay_out_inputs(inputs, request, write=write, apart=apart)
+    with recorded() as omissions:
+        inputs = read_inputs(src, request, predict=predict)
+        conversion = lay_out_inputs(inputs, request, write=write, apart=apart)
+    return replace(conversion, left_out=omissions.names)
 
 
 @without_collection()
@@ -100,12 +104,22 @@ def _one_model(inputs: Inputs, request: Request, *, write: bool, apart: bool = F
     weights = edited(weights, request, inputs.template)
     weights = exported(checked(weights, request), request)
     if write:
+        weights = _with_model_card(weights, inputs, request)
         require_room_to_cut(weights.checkpoint, request.degrees.get("fsdp", 1), request.writer)
     arrangement, state = optimizer.finish(source, state, weights, request, sharded)
     images = []
     if write:
         images = file_images(request.writer, arrangement, request.options.shard_bytes, apart=apart)
     return Conversion(source, request.writer, arrangement, images, state)
+
+
+def _with_model_card(weights: Weights, inputs: Inputs, request: Request) -> Weights:
+    is_new = (request.edits_model or request.averages) and not request.writer.takes_adapter
+    if not (is_new and CARD in weights.checkpoint.side_files):
+        return weights
+    from ray_reshard.stages.model_card import with_model_card
+
+    return replace(weights, checkpoint=with_model_card(weights.checkpoint, inputs, request.options))
 
 
 def _with_components(inputs: Inputs, request: Request, *, write: bool, apart: bool) -> Conversion:

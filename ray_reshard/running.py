@@ -32,7 +32,7 @@ def predicting_first(work: Callable[[bool], R]) -> R:
     try:
         return work(True)
     except MispredictedError as error:
-        log.warning("%s Planning again from every item's header.", error)
+        log.info("%s Planning again from every item's header.", error)
         return work(False)
 
 
@@ -53,7 +53,7 @@ def urls_read(src: Sources, options: Options) -> list[str]:
 def ray_for(sources: Iterable[object], ray: str | None) -> str | None:
     """Return the cluster on which tasks run. There is none if a source is in this process."""
     if ray is not None and any(isinstance(source, Mapping) for source in sources):
-        log.warning("A dict's tensors are in this process, so its threads work in place of Ray.")
+        log.info("A dict's tensors are in this process, so its threads work in place of Ray.")
         return None
     return ray
 

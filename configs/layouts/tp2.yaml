@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../schemas/layout.json
 #
-# Tensor parallelism over two ranks for a Llama-like model, written out without a preset.
+# Tensor parallelism over two ranks for a Llama-like model, written out without a family.
 
 mesh: {tp: 2}
 rules:

@@ -63,7 +63,7 @@ def layouts(
     """Try every choice of tp, pp, ep and fsdp whose product is `devices`, from metadata.
 
     `norm_input` is the shape of a normalisation's input. It asks for the strategies of the
-    norms that `layout` declares, or else of the preset's.
+    norms that `layout` declares, or else of the family's.
     """
     options = Options.among(locals())
     _check(devices, norm_input, has_layout=layout is not None)
@@ -83,8 +83,11 @@ def layouts(
     if norm_input is not None:
         if isinstance(request.layout, RuleLayout):
             declared, checkpoint = request.layout.spec.norms, edited_for().checkpoint
-        elif isinstance(chooser.preset, ModelLayouts):
-            declared, checkpoint = chooser.preset.model.family.norms, chooser.preset.checkpoint
+        elif isinstance(chooser.by_family, ModelLayouts):
+            declared, checkpoint = (
+                chooser.by_family.model.family.norms,
+                chooser.by_family.checkpoint,
+            )
         else:
             declared, checkpoint = [], source
         norms = normalisations(declared, checkpoint.tensors, tuple(norm_input), devices)

@@ -64,6 +64,7 @@ class Plan:
     """Weights, configs and tokenizers that would stay there."""
     optimizer: OptimizerState = NO_STATE
     quantization: Quantization | None = None
+    left_out: dict[str, list[str]] = field(default_factory=dict)
 
 
 @with_retry_budget
@@ -184,6 +185,7 @@ def plan(
         kept=old.kept,
         optimizer=conversion.optimizer,
         quantization=checkpoint.quantization,
+        left_out=conversion.left_out,
         first_pass_bytes=first_pass.nbytes,
         steps=_steps(conversion) if explain else None,
         **totals,

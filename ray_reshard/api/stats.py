@@ -121,7 +121,7 @@ def scan(
             try:
                 return figures(_with_meanings(stored))
             except (UnsupportedError, DamagedCheckpointError) as error:
-                log.warning("The figures are those of the stored codes and scales. %s", error)
+                log.info("The figures are those of the stored codes and scales. %s", error)
         return figures(stored)
 
     tensors = predicting_first(attempt)

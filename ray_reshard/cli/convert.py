@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from ray_reshard.target.conversion import Report
 
 
-_WORST = 5
 _MOST_KINDS = 20
 _CONVERT_EXAMPLES = """\b
 Examples:
@@ -54,6 +53,7 @@ Examples:
 @options.location("dst")
 @options.declared("Target", "Source", "Tensors", "Safety", "Nodes", "Running")
 @options.as_json
+@options.verbose
 def convert_command(as_json: bool, **arguments: Any) -> None:
     """Write SRC to the folder DST in another layout or format.
 
@@ -68,36 +68,40 @@ def convert_command(as_json: bool, **arguments: Any) -> None:
     show(report, as_json=as_json)
 
 
-def show(report: "Report", *, as_json: bool) -> None:
+def show(report: "Report", *, as_json: bool, sources: int = 1) -> None:
     from ray_reshard.frameworks.registry import writer_named
 
     if as_json:
         echo_json(report)
         return
-    for node, files in report.nodes.items():
-        echo(f"{node}: {some_names(files, most=8) or 'only what every node has'}")
-    if report.advice:
-        echo(report.advice)
+    writer = writer_named(report.format)
     if report.already_done:
-        line = f"{report.target} holds this result already. Nothing to do."
+        echo(f"{report.target} holds this result already. Nothing to do.")
     else:
-        line = (
+        others = f" and {counted(sources - 1, 'other source')}" * (sources > 1)
+        echo(f"Read {report.source} ({report.source_format}){others}.")
+        echo(
             f"Wrote {counted(report.tensors, 'tensor')} for {counted(report.ranks, 'rank')} to "
             f"{report.target} as {report.format}: {format_size(report.bytes_written)} in "
             f"{report.seconds:.1f} s."
         )
-    if report.optimizer.reason and writer_named(report.format).trains:
-        line += f" The optimizer's state is lost: {report.optimizer.reason}."
-    echo(" ".join([line, *report.optimizer.differences]))
+    for node, files in report.nodes.items():
+        echo(f"{node}: {some_names(files, most=8) or 'only what every node has'}")
     if errors := report.relative_errors:
-        median = sorted(errors.values())[len(errors) // 2]
+        median, worst = sorted(errors.values())[len(errors) // 2], next(iter(errors))
         echo(
             f"Quantised {counted(len(errors), 'weight')}, with a median relative error of "
-            f"{median:.2%}. The worst (--json has all):"
+            f"{median:.2%}. The worst is {worst}, with {errors[worst]:.2%}."
         )
-        echo_table([(f"  {name}", f"{error:.2%}") for name, error in [*errors.items()][:_WORST]])
+    if step := report.advice or writer.next_step:
+        echo(f"Next: {step}")
     if report.quantization:
         echo(f"It can be served at {_degrees(report.quantization)}.")
+    losses = [*report.optimizer.differences]
+    if report.optimizer.reason and writer.trains:
+        losses.insert(0, f"The optimizer's state is lost: {report.optimizer.reason}.")
+    if losses:
+        echo(" ".join(losses))
 
 
 def _degrees(result: "Quantization") -> str:
@@ -131,6 +135,7 @@ def _quantization_rows(result: "Quantization") -> list[tuple[str, str]]:
 @click.option("--plan", "only_plan", is_flag=True, help="Show the cost, and write nothing.")
 @options.declared("Target", "Source", "Tensors", "Safety", "Nodes", "Running")
 @options.as_json
+@options.verbose
 def average_command(as_json: bool, only_plan: bool, **arguments: Any) -> None:
     """Write the mean of checkpoints to the folder DST.
 
@@ -156,6 +161,7 @@ def average_command(as_json: bool, only_plan: bool, **arguments: Any) -> None:
 @click.option("--plan", "only_plan", is_flag=True, help="Show the cost, and write nothing.")
 @options.declared("Target", "Source", "Tensors", "Safety", "Nodes", "Running", but=("base",))
 @options.as_json
+@options.verbose
 def merge_command(as_json: bool, only_plan: bool, **arguments: Any) -> None:
     """Merge tuned models or adapters into the folder DST.
 
@@ -178,7 +184,7 @@ def _combine(function: str, arguments: dict[str, Any], *, as_json: bool, only_pl
 
     with resumable():
         report = getattr(convert, function)(**arguments, progress=True)
-    show(report, as_json=as_json)
+    show(report, as_json=as_json, sources=len(arguments["sources"]))
 
 
 @click.command(cls=options.Grouped, epilog=_PLAN_EXAMPLES)
@@ -190,6 +196,7 @@ def _combine(function: str, arguments: dict[str, Any], *, as_json: bool, only_pl
 @click.option("--nodes", type=click.IntRange(min=1), metavar="N", help="Estimate for N nodes.")
 @click.option("--bandwidth", metavar="RATE", help="Of one node, as 1GB/s or 25Gbit/s.")
 @options.as_json
+@options.verbose
 def plan_command(as_json: bool, **arguments: Any) -> None:
     """Show what a conversion would read, write and hold.
 

@@ -35,8 +35,8 @@ def inspect_command(as_json: bool, unfolded: bool, **arguments: Any) -> None:
     """Describe a checkpoint, and list its tensors and values."""
     with importing():
         from ray_reshard.api.inspect import inspect
+        from ray_reshard.core.folding import folded
         from ray_reshard.frameworks.native.manifest import to_json
-        from ray_reshard.report.folding import folded
 
     found = inspect(**arguments)
     if as_json:
@@ -95,7 +95,7 @@ def _lengths(text: str) -> list[int]:
     metavar="SHAPE",
     help="Also list the strategies of normalisations with this input.",
 )
-@options.path_option("--layout", "Take the norms from this file, not from the preset.")
+@options.path_option("--layout", "Take the norms from this file, not from the family.")
 @options.as_json
 def layouts_command(as_json: bool, **arguments: Any) -> None:
     """List the degrees that work on N devices, and why others fail."""

@@ -62,3 +62,4 @@ def program() -> None:
     """Convert model checkpoints between parallel layouts and formats, bit for bit."""
     log = logging.getLogger("ray_reshard")
     log.handlers, log.propagate = [MessageHandler()], False
+    log.setLevel(logging.INFO)

@@ -1,5 +1,6 @@
 """The command line's options, made from their one declaration."""
 
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any, get_args
@@ -51,6 +52,21 @@ def location(name: str, *, required: bool = True) -> Decorator:
 
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object on stdout.")
+
+
+def _show_details(context: click.Context, parameter: click.Parameter, is_given: bool) -> None:
+    if is_given:
+        logging.getLogger("ray_reshard").setLevel(logging.DEBUG)
+
+
+verbose = click.option(
+    "--verbose",
+    "-v",
+    is_flag=True,
+    expose_value=False,
+    callback=_show_details,
+    help="Name everything that is left out.",
+)
 
 
 def declared(*names: str, but: tuple[str, ...] = ()) -> Decorator:

@@ -36,17 +36,18 @@ def echo_table(rows: Sequence[Sequence[str]]) -> None:
 
 
 class MessageHandler(logging.Handler):
-    """Shows each warning once, even if the run had to plan twice."""
+    """Shows each note and warning once, even if the run had to plan twice."""
 
     def __init__(self) -> None:
-        super().__init__(logging.WARNING)
+        super().__init__()
         self._shown: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
         message = record.getMessage()
         if message not in self._shown:
             self._shown.add(message)
-            click.echo(f"{record.levelname.capitalize()}: {printable(message)}", err=True)
+            label = "Note" if record.levelno < logging.WARNING else record.levelname.capitalize()
+            click.echo(f"{label}: {printable(message)}", err=True)
 
 
 @contextmanager

@@ -117,7 +117,7 @@ def diff_command(as_json: bool, **arguments: Any) -> None:
 
 def _lines_of(differences: "list[Difference]") -> Iterator[str]:
     """Many names that each side has under another prefix share a line."""
-    from ray_reshard.report.folding import prefix_pairs
+    from ray_reshard.core.folding import prefix_pairs
 
     in_a, in_b = (
         {each.tensor: each.description for each in differences if each.kind == kind}

@@ -129,7 +129,7 @@ def default_choice(weights: Weights, scheme: str | None, skipped: Sequence[str] 
         named = dict.fromkeys(_named(skipped, [*choice.rounded, *choice.kept]), _SKIPPED)
         before, choice = choice.rounded, choice.keeping(named)
         if more := [name for name in before if name in choice.kept and name not in named]:
-            log.warning(
+            log.info(
                 "Left %s unquantised too: a server joins them with what --skip-quantize names.",
                 some_names(more),
             )

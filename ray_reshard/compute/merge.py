@@ -143,7 +143,7 @@ def merge(
             )
         tensors[name] = means[key]
     if counters := [name for name, tensor in tensors.items() if is_counter(name, tensor)]:
-        log.warning("Took %s from %s: a counter has no mean.", some_names(counters), first.url)
+        log.info("Took %s from %s: a counter has no mean.", some_names(counters), first.url)
     differing = {
         name: "it differs between the checkpoints"
         for name, value in first.values.items()

@@ -22,6 +22,7 @@ from ray_reshard.core.training import Run
 from ray_reshard.core.units import MIB
 
 CONFIG = "config.json"
+CARD = "README.md"
 _LONGEST_READ = 8 * MIB
 
 
@@ -216,7 +217,10 @@ class Checkpoint:
     def with_json_file(self, name: str, document: dict[str, Any]) -> "Checkpoint":
         text = self.literal(name, json.dumps(document, indent=2).encode() + b"\n")
         config = document if name == CONFIG else self.config
-        return replace(self, config=config, side_files={**self.side_files, name: text})
+        return replace(self.with_side_file(name, text), config=config)
+
+    def with_side_file(self, name: str, content: Tensor) -> "Checkpoint":
+        return replace(self, side_files={**self.side_files, name: content})
 
 
 def read_bits(tensor: Tensor, sources: Sequence[Source]) -> Array:

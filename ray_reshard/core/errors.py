@@ -1,9 +1,12 @@
 """Errors whose message is written for the user, who never sees their traceback."""
 
 import logging
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from itertools import islice
+
+# Notes say what a run decided, so they reach any handler that a program has set up.
+if not logging.getLogger("ray_reshard").level:
+    logging.getLogger("ray_reshard").setLevel(logging.INFO)
 
 
 class ReshardError(Exception):
@@ -31,7 +34,7 @@ class UnsupportedError(ReshardError):
 
 
 class LayoutError(ReshardError):
-    """A layout, preset or transform does not fit the tensors."""
+    """A layout, family or transform does not fit the tensors."""
 
 
 class TargetError(ReshardError):
@@ -55,18 +58,16 @@ class MispredictedError(ReshardError):
 
 
 def some_names(names: Collection[object], most: int = 5) -> str:
-    """Quote the first few names for a message, and count the rest."""
-    shown = ", ".join(repr(name) for name in islice(names, most))
-    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
+    """Quote the first few names for a message, and count the rest.
 
+    If there are more, those that differ only in their numbers are folded into one.
+    """
+    if len(names) <= most:
+        return ", ".join(map(repr, names))
+    kinds = [(name, 1) for name in islice(names, most)]
+    if all(isinstance(name, str) for name in names):
+        from ray_reshard.core.folding import first_kinds
 
-@contextmanager
-def silenced() -> Iterator[None]:
-    """Hold back the warnings of a trial, which would seem to be about the real run."""
-    logger = logging.getLogger("ray_reshard")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
+        kinds = [*first_kinds(map(str, names), most)]
+    shown, rest = ", ".join(repr(kind) for kind, _ in kinds), len(names) - sum(n for _, n in kinds)
+    return f"{shown} and {rest:,} more" if rest else shown

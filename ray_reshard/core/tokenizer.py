@@ -56,9 +56,7 @@ def superseded(trained: Checkpoint, earlier: Iterable[str]) -> list[str]:
 
 
 def announce_tokenizer(taken: str, other: str) -> None:
-    log.warning(
-        "Took the tokenizer of %s, which was trained last, and not that of %s.", taken, other
-    )
+    log.info("Took the tokenizer of %s, which was trained last, and not that of %s.", taken, other)
 
 
 def with_trained_files(base: Checkpoint, trained: Checkpoint) -> Checkpoint:
@@ -69,10 +67,14 @@ def with_trained_files(base: Checkpoint, trained: Checkpoint) -> Checkpoint:
         if is_tokenizer_file(name) or name == GENERATION_CONFIG or _PROCESSOR.fullmatch(name)
     }
     if unused := superseded(trained, base.side_files):
-        announce_tokenizer(trained.url.rpartition("/adapter_model.")[0] or trained.url, base.url)
+        announce_tokenizer(_folder(trained), _folder(base))
     kept = {name: content for name, content in base.side_files.items() if name not in unused}
     result = replace(base, side_files=kept | taken)
     return result if GENERATION_CONFIG in taken else with_end_token(result, lambda: base)
+
+
+def _folder(checkpoint: Checkpoint) -> str:
+    return re.sub(r"/(adapter_|pytorch_)?model\.\w+$", "", checkpoint.url)
 
 
 def with_end_token(checkpoint: Checkpoint, base: Callable[[], Checkpoint]) -> Checkpoint:
@@ -85,7 +87,7 @@ def with_end_token(checkpoint: Checkpoint, base: Callable[[], Checkpoint]) -> Ch
         return checkpoint
     if end == special_token(base(), "eos_token"):
         return checkpoint
-    log.warning("The tokenizer's end token is %d, so %s now lists it too.", end, name)
+    log.info("The tokenizer's end token is %d, so %s now lists it too.", end, name)
     return checkpoint.with_json_file(name, settings | {"eos_token_id": [end, *ends]})
 
 

@@ -91,6 +91,10 @@ _LFS_POINTER_SIZES = range(len(_LFS_POINTER), 200)
 _MOST_NAMED = 4
 
 NOT_THE_MODELS = "no loader of the model reads such files. To copy some, add --carry GLOB"
+AN_ADAPTER = "it is an adapter, which --adapter would merge"
+_OTHER_WEIGHTS = "weights beside the checkpoint"
+MAY_BE_TRAINED = (AN_ADAPTER, _OTHER_WEIGHTS)
+"""How the reasons begin for leaving out what the user may have meant to be in the model."""
 
 
 def read_config(file: StoredFile) -> dict[str, Any]:
@@ -130,7 +134,7 @@ def naming_the_rest(
     first = _leaf(checkpoint.sources[0].url) if checkpoint.sources else checkpoint.url
     reasons = dict.fromkeys(_folded([path for path in left if path not in weights]), NOT_THE_MODELS)
     reasons |= dict.fromkeys(
-        _folded(sorted(weights)), f"weights beside the checkpoint of {first} are not read with it"
+        _folded(sorted(weights)), f"{_OTHER_WEIGHTS} of {first} are not read with it"
     )
     skipped = {prefix + path: why for path, why in (reasons | folders).items()}
     return replace(checkpoint, skipped=skipped | checkpoint.skipped)
@@ -257,7 +261,7 @@ class _Tree:
         if folder and FOLDER in folder.folders:
             return "it is the result of a conversion"
         if folder and "adapter_config.json" in folder.files and not is_asked:
-            return "it is an adapter"
+            return AN_ADAPTER
         return None
 
 

@@ -102,7 +102,7 @@ def latest_whole(url: str, steps: Mapping[int, list[str]], read: Callable[[list[
             continue
         for fault in faults:
             log.warning("Passed over a later step. %s", fault)
-        log.warning("%s is a training run. Reading its latest whole step, %s.", url, names[0])
+        log.info("%s is a training run. Reading its latest whole step, %s.", url, names[0])
         return result
     raise faults[0]
 

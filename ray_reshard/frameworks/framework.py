@@ -83,7 +83,7 @@ class Writer:
     No foreign file of a marker's name may stay in a target. With `listed`, loaders take every file
     that `files` matches, so no such file may stay either.
 
-    What `holds` lacks is left out of the target with a warning, but for the names that
+    What `holds` lacks is left out of the target and named, but for the names that
     `some_values` returns. Side files are added to the writer's files, unless it has one of the
     same name. With `one_file`, whole tensors go in one file unless --max-shard-size is given.
     """
@@ -132,6 +132,8 @@ class Writer:
     """Whether a run adds to the files of the runs before it, unless it overwrites."""
     shard: Function | None = None
     """Given those, returns their `Arrangement`, if the framework has cuts of its own."""
+    next_step: str = ""
+    """How the target is used, unless the export has advice for this very run."""
 
     @property
     def needs_plain_weights(self) -> bool:

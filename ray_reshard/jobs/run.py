@@ -10,7 +10,15 @@ from typing import TYPE_CHECKING
 
 import xxhash
 
-from ray_reshard.core.errors import IncompleteCheckpointError, ReshardError
+from ray_reshard.core.errors import (
+    BaseError,
+    DamagedCheckpointError,
+    IncompleteCheckpointError,
+    LayoutError,
+    ReshardError,
+    UnsupportedError,
+)
+from ray_reshard.core.folding import folded
 from ray_reshard.jobs.chains import convert_link, deltas_of
 from ray_reshard.jobs.job import Every, JobFile, JobTarget, read_job
 from ray_reshard.jobs.logs import Secrets, log_event, public_url
@@ -56,6 +64,8 @@ class Runner:
         self.secrets = Secrets(target.options for target in job.targets)
         self._outcomes: list[StepOutcome] = []
         self._listings: dict[tuple[str, str], bytes] = {}
+        self._refused: dict[tuple[str, str], tuple[bytes, StepOutcome]] = {}
+        """By step and target: the listing of the files that were refused, and the outcome."""
         self._started = time.monotonic()
 
     def make_pass(self) -> None:
@@ -118,10 +128,13 @@ class Runner:
         return steps[::-1] if select == "latest" else steps
 
     def _bring_up_to_date(self, step: SavedStep, target: JobTarget) -> Status:
-        is_scanned = False
+        is_scanned, key, record = False, (step.digits, target.path), None
         try:
             with retries.retrying_for(target.options.retry_for):
                 record = self._record(step, target)
+                if key in self._refused and self._refused[key][0] == record.listing:
+                    self._outcomes.append(self._refused[key][1])
+                    return "failed"
                 is_scanned = target.stats and self._scan(step, target, record)
                 stays = target.stats or self._stays(target, record)
             done = None if stays else self._convert(step, target, record)
@@ -130,6 +143,8 @@ class Runner:
             outcome = self._outcome("skipped", step, target)
         except Exception as error:
             outcome = self._outcome_of(error, step, target)
+            if record is not None and _is_final(error):
+                self._refused[key] = record.listing, outcome
         else:
             outcome = self._outcome("converted" if is_scanned else "skipped", step, target)
             if done is not None and not done.already_done:
@@ -258,8 +273,22 @@ class Runner:
                 step=outcome.step,
                 source=outcome.source,
                 target=outcome.target,
-                conversion=outcome.conversion,
+                conversion=outcome.conversion and _shortened(outcome.conversion),
             )
+
+
+def _is_final(error: Exception) -> bool:
+    """Whether a refusal follows from the step's files alone, so that only new ones can end it."""
+    may_pass = isinstance(error, IncompleteCheckpointError | BaseError)
+    return (
+        isinstance(error, DamagedCheckpointError | LayoutError | UnsupportedError) and not may_pass
+    )
+
+
+def _shortened(report: Report) -> Report:
+    """A large model's optimizer has too many names for one line of a log."""
+    names = {why: [*dict(folded(dict.fromkeys(each)))] for why, each in report.left_out.items()}
+    return replace(report, left_out=names)
 
 
 class _RayConnection:

@@ -27,7 +27,7 @@ def schemas() -> dict[str, str]:
     made = {
         "job.json": _job(),
         "layout.json": _with_transforms(LayoutSpec),
-        "preset.json": _preset(),
+        "preset.json": _family(),
     }
     return {name: json.dumps(schema, indent=1) + "\n" for name, schema in made.items()}
 
@@ -46,8 +46,8 @@ def _with_transforms(*kinds: type) -> Schema:
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **root, "$defs": definitions}
 
 
-def _preset() -> Schema:
-    """Return the schema of a preset.
+def _family() -> Schema:
+    """Return the schema of a family.
 
     The loader sets some keys, and takes `extends` and the flat ones before the type's check.
     """

@@ -112,7 +112,7 @@ def fitted(found: Places, *, keeps_unknown: bool = False, staged: bool = False) 
         raise LayoutError(
             f"Tensor {some_names(found.unknown)} of {url} is unknown to {found.model.name}, so how "
             "to treat it would be a guess. Give it its name with --rename, or describe it in a "
-            "--model or --layout file. --to safetensors and --fsdp need no preset. Only if the "
+            "--model or --layout file. --to safetensors and --fsdp need no family. Only if the "
             "model does not need it, leave it out with --exclude."
         )
     if not found.unknown and (lacking := _of_absent_modules(findings, missing)):

@@ -12,6 +12,7 @@ from ray_reshard.containers.merge import adopt
 from ray_reshard.core.checkpoint import Checkpoint, LeftOut
 from ray_reshard.core.documents import load_own_yaml
 from ray_reshard.core.errors import LayoutError, UnsupportedError, UsageError, some_names
+from ray_reshard.core.omissions import leave_out, leave_out_routinely
 from ray_reshard.core.parameter import Parameters
 from ray_reshard.model.bind import Weights
 from ray_reshard.model.formulas import Values
@@ -54,12 +55,10 @@ def part_alone(checkpoint: Checkpoint, name: str) -> Checkpoint:
     kept = {n: start + n.removeprefix(prefix) for n in checkpoint.tensors if n.startswith(prefix)}
     kept |= {n: n for n in checkpoint.tensors if name == "text" and n.startswith(_HEAD)}
     others = [n for n in checkpoint.tensors if n not in kept]
-    if others:
-        log.warning("Left out %s: they are not of the part %r.", some_names(others), name)
+    leave_out_routinely(others, f"they are not of the part {name!r}", kind="the other parts")
     checkpoint = renamed(without(checkpoint, set(others)), lambda old: kept.get(old, old))
     processors = [file for file in alone.side_files if name == "text" and "processor" in file]
-    if processors:
-        log.warning("Left out %s: a text model has no processor.", some_names(processors))
+    leave_out(processors, "a text model has no processor")
     files = {file: data for file, data in alone.side_files.items() if file not in processors}
     checkpoint = replace(checkpoint, config=alone.config, side_files=files, left_out=LeftOut())
     settings = quantization_settings(alone.config)
@@ -149,8 +148,7 @@ def as_class(weights: Weights, architecture: str) -> Weights:
             names[name] = wanted.to_files(forms[0])
         elif weights.template(name) or own in heads:
             unused.append(name)
-    if unused:
-        log.warning("Left out %s: a %s has no such weights.", some_names(unused), architecture)
+    leave_out(unused, f"a {architecture} has no such weights")
     checkpoint = renamed(without(checkpoint, set(unused)), lambda name: names.get(name, name))
     config = {key: value for key, value in config.items() if key not in LABEL_KEYS}
     return weights.bound_anew(with_config(checkpoint, config | {"architectures": [architecture]}))

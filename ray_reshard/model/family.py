@@ -258,7 +258,7 @@ def required_family(
         )
     example = f"extends: {names[0]}" if names else "extends: llama"
     raise error(
-        f"{needed_by} needs a preset for the model, but {url} has {cause}. {way} A family of your "
+        f"{needed_by} needs the model's family, but {url} has {cause}. {way} A family of your "
         f"own is a YAML file for --model, such as '{example}' and the blocks "
         f"that differ: see docs/presets.md. {otherwise}".rstrip()
     )
@@ -306,7 +306,7 @@ def _plain(name: str) -> str:
 def _file_of(name: object, named_by: str) -> Path:
     if (file := _find("families", name)) is None:
         names = ", ".join(family_names())
-        raise UsageError(f"{named_by} names {name!r}, which is no preset. There are {names}.")
+        raise UsageError(f"{named_by} names {name!r}, which is no family. There are {names}.")
     return file
 
 
@@ -317,14 +317,14 @@ def _block(file: Path) -> BlockSpec:
 
 @cache
 def _listed(file: Path) -> Family:
-    return _family(load_own_yaml(file), file.name, f"the {file.stem} preset")
+    return _family(load_own_yaml(file), file.name, f"the {file.stem} family")
 
 
 @cache
 def _around(file: Path, text_family: str) -> Family:
     """Return a composite family with another text model than its usual one."""
     document = load_own_yaml(file) | {"extends": text_family}
-    return _family(document, file.name, f"the {file.stem} preset")
+    return _family(document, file.name, f"the {file.stem} family")
 
 
 def _family(document: object, url: str, name: str) -> Family:

@@ -69,7 +69,7 @@ def with_true_dtype(checkpoint: Checkpoint) -> Checkpoint:
             "cast them. Give --dtype bf16 to cast them now, or --dtype fp32 to correct the config."
         )
         return checkpoint
-    log.warning("The config's dtype is now %s, not %s, as the weights have it.", *dtypes[::-1])
+    log.info("The config's dtype is now %s, not %s, as the weights have it.", *dtypes[::-1])
     return with_dtype_in_config(checkpoint, BY_NAME[dtypes[1]])
 
 
@@ -200,7 +200,7 @@ def with_transformed_counts(before: Checkpoint, after: Checkpoint, *, rows: bool
             if not _recount(config, loop, origins):
                 return after
             _require_stated_kinds(new, loop, after.url)
-            log.warning("The config's %s is now %d, not %d.", loop.key, len(seen), loop.count_)
+            log.info("The config's %s is now %d, not %d.", loop.key, len(seen), loop.count_)
     after = with_config(after, config)
     was, now = _token_rows(old), _token_rows(new)
     if not rows or not was or not now or was == now or len(was) > 1:
@@ -263,7 +263,7 @@ def _without_stale_quantisation(checkpoint: Checkpoint) -> Checkpoint:
     scales = (name for name in tensors if is_scale(name) and not name.endswith(".scales"))
     if any(tensor.ndim > 1 for tensor in packed) or any(scales):
         return checkpoint
-    log.warning("Left quantization_config out of the config: no weight is quantised.")
+    log.info("Left quantization_config out of the config: no weight is quantised.")
     return with_config(checkpoint, plain)
 
 
@@ -290,7 +290,7 @@ def _without_pruned_layers(
             )
         if min(pruned) < len(kept):
             _require_stated_kinds(findings, loop, checkpoint.url)
-        log.warning("The config's %s is now %d, not %d.", loop.key, len(kept), loop.count_)
+        log.info("The config's %s is now %d, not %d.", loop.key, len(kept), loop.count_)
     return with_config(checkpoint, config)
 
 
@@ -349,7 +349,7 @@ def _with_class(checkpoint: Checkpoint, entry: ModelType, findings: Findings) ->
     is_new = found != (declared if declared in entry.classes else next(iter(entry.classes)))
     is_new = is_new and knows_class(entry, declared)
     if is_new and not _loads_headless(findings, entry, declared):
-        log.warning("The weights are those of a %s, so the config now says so.", found)
+        log.info("The weights are those of a %s, so the config now says so.", found)
         config["architectures"] = [found]
     counts = (
         findings.tensors[name].shape[template.labels]
@@ -368,7 +368,7 @@ def _with_labels(config: dict[str, Any], count: int) -> dict[str, Any]:
     current = len(stated) if isinstance(stated, dict) else config.get("num_labels", _DEFAULT_LABELS)
     if count == current:
         return config
-    log.warning("The head has %s, so the config now says so.", counted(count, "label"))
+    log.info("The head has %s, so the config now says so.", counted(count, "label"))
     labels = [f"LABEL_{number}" for number in range(count)]
     return {key: value for key, value in config.items() if key not in LABEL_KEYS} | {
         "id2label": {str(number): label for number, label in enumerate(labels)},

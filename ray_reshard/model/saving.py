@@ -8,6 +8,7 @@ from operator import methodcaller
 
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.errors import UnsupportedError, some_names
+from ray_reshard.core.omissions import TRAINERS_STATE, leave_out_routinely
 from ray_reshard.core.wrappers import LEADING, is_training_state, may_be_training_state, unwrapped
 from ray_reshard.model.bind import Weights
 from ray_reshard.model.building import model_of
@@ -107,7 +108,7 @@ def without_training(
     names = [n for n in checkpoint.tensors if (not with_optimizer if n in states else is_state(n))]
     if not names:
         return checkpoint
-    log.warning("Left out %s: they are not model weights.", some_names(names, most=10))
+    leave_out_routinely(names, "they are not model weights", kind=TRAINERS_STATE)
     return without(checkpoint, set(names))
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from ray_reshard.core.checkpoint import Checkpoint, Comparison
-from ray_reshard.core.errors import LayoutError, some_names
+from ray_reshard.core.errors import LayoutError
 from ray_reshard.core.patterns import pattern
 from ray_reshard.ops import arithmetic, casting, fusing, rotary, shaping, spec
 from ray_reshard.ops.changes import (
@@ -41,7 +41,7 @@ def apply(
             if origin is not None:
                 log.warning("Transform %s of %s changes no tensor.", spec.describe(step), origin)
         elif isinstance(step, spec.Drop):
-            log.info("Dropped %s.", some_names(changes))
+            log.debug("Dropped %s.", ", ".join(changes))
             dropped = {name: checkpoint.tensors[name] for name in changes}
             checkpoint = _leaving_out(
                 without(checkpoint, changes), checkpoint.left_out.tensors | dropped

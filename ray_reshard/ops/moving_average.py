@@ -372,9 +372,7 @@ def in_place_of_weights(
     why = "the moving average should have it, and with --exclude the live weight is taken"
     absent = dict.fromkeys(map(first.name_for, lacking), why)
     if unaveraged := [name for name in others if seen.tensors[name].dtype.is_float]:
-        log.warning(
-            "Taken from the live model, as they have no average: %s.", some_names(unaveraged)
-        )
+        log.info("Taken from the live model, as they have no average: %s.", some_names(unaveraged))
     outer = first.before[: first.before.rfind(".", 0, -1) + 1]
     states = seen.parameters.averages.items()
     counters = (n for n, s in states if s.is_count and n.startswith((outer, first.before)))

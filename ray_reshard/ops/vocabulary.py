@@ -37,7 +37,7 @@ def without_padding(checkpoint: Checkpoint, axes: Mapping[str, int], size: int) 
             f"added tokens. {_REMEDY} If they are padding, add a 'trim' transform."
         )
         checks.append(Comparison(rest, Tensor.zeros(rest.shape, rest.dtype), problem))
-    log.warning(
+    log.info(
         "Trimmed %s from %d entries to the %d of the config's vocabulary.",
         *(some_names(axes), rows, size),
     )
@@ -54,5 +54,5 @@ def with_vocabulary(checkpoint: Checkpoint, old: int, new: int) -> Checkpoint:
             for key, value in config.items()
         } | ({"vocab_size": new} if config.get("vocab_size") == old else {})
 
-    log.warning("The config's vocab_size is now %d, not %d, as the weights have it.", new, old)
+    log.info("The config's vocab_size is now %d, not %d, as the weights have it.", new, old)
     return with_config(checkpoint, restated(checkpoint.config or {}))

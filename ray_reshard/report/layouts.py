@@ -130,10 +130,10 @@ class DegreeSearch:
                         yield WorkableDegrees(tp, pp, ep, fsdp, int(loads.max()), int(loads.min()))
 
     @cached_property
-    def preset(self) -> ModelLayouts | LayoutError:
+    def by_family(self) -> ModelLayouts | LayoutError:
         try:
             return self._layouts()
-        except (LayoutError, UnsupportedError) as error:  # --fsdp needs no preset, and may work.
+        except (LayoutError, UnsupportedError) as error:  # --fsdp needs no family, and may work.
             return LayoutError(str(error))
 
     def _loads(self, tp: int, pp: int, ep: int, fsdp: int) -> Ints:
@@ -166,13 +166,13 @@ class DegreeSearch:
         return self._places[key]
 
     def _arrange(self, axis: str, degree: int, staged: bool) -> Arrangement:
-        if isinstance(self.preset, LayoutError):
-            raise LayoutError(str(self.preset))
+        if isinstance(self.by_family, LayoutError):
+            raise LayoutError(str(self.by_family))
         degrees = {"tp": 1, "pp": 2 if staged else 1, "ep": 1, "fsdp": 1} | {axis: degree}
         key = Degrees(**degrees)
         if key not in self._arranged:
             try:
-                self._arranged[key] = self._stored(self.preset.arrange(degrees))
+                self._arranged[key] = self._stored(self.by_family.arrange(degrees))
             except LayoutError as error:
                 self._arranged[key] = error
         if isinstance(found := self._arranged[key], LayoutError):
@@ -200,7 +200,7 @@ def normalisations(
             gammas[sized].append(name)
     if not gammas:
         raise UsageError(
-            "--norm-input needs a normalisation, but no 'norms' of the preset or layout match a "
+            "--norm-input needs a normalisation, but no 'norms' of the family or layout match a "
             "tensor. Declare one in a --model or --layout file."
         )
     return [

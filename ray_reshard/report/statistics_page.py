@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from string import Template
 
+from ray_reshard.core.folding import layer_of
 from ray_reshard.report.assets import asset, digest
-from ray_reshard.report.folding import layer_of
 from ray_reshard.report.statistics import Stats, TensorStats, joint_norm, labels_of
 from ray_reshard.report.statistics_text import jump_rows, verdict
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 
 from ray_reshard.core.errors import some_names
+from ray_reshard.core.folding import folded, without_numbers
 from ray_reshard.core.units import counted
-from ray_reshard.report.folding import folded, without_numbers
 from ray_reshard.report.statistics import CheckpointStats, Stats, TensorStats, joint_norm, labels_of
 
 Rows = list[tuple[str, ...]]

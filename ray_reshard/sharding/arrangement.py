@@ -89,6 +89,6 @@ class Arrangement:
 
 
 class Layout(Protocol):
-    """A layout file, a preset at given degrees, or another framework's strategy file."""
+    """A layout file, a family at given degrees, or another framework's strategy file."""
 
     def arrange(self, checkpoint: Checkpoint) -> Arrangement: ...

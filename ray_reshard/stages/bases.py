@@ -15,8 +15,8 @@ from ray_reshard.core.errors import (
     ReshardError,
     StorageError,
     UnsupportedError,
-    silenced,
 )
+from ray_reshard.core.omissions import silenced
 from ray_reshard.discovery.file_kinds import likely_step
 from ray_reshard.discovery.steps import trackers_in
 from ray_reshard.frameworks.registry import writer_named

@@ -7,7 +7,8 @@ from itertools import combinations
 from typing import TYPE_CHECKING
 
 from ray_reshard.core.checkpoint import Checkpoint, Training
-from ray_reshard.core.errors import LayoutError, UnsupportedError, UsageError, some_names
+from ray_reshard.core.errors import LayoutError, UnsupportedError, UsageError
+from ray_reshard.core.omissions import TRAINERS_STATE, leave_out_routinely
 from ray_reshard.core.wrappers import is_training_state
 from ray_reshard.frameworks.framework import Request
 from ray_reshard.model.bind import Weights
@@ -81,7 +82,7 @@ def _mean_of_adapters(
     shares = checked_weights(options.weights, len(sources))
     adapters = [Adapter.of(source, run=run) for source, run in zip(sources, runs, strict=True)]
     for source in filter(holds_base, sources):
-        log.warning("Left out the base's weights in %s: only adapters are averaged.", source.url)
+        log.info("Left out the base's weights in %s: only adapters are averaged.", source.url)
     checks = [check for adapter in adapters for check in adapter.comparisons()]
     first = replace(sources[0], comparisons=checks, training=Training())
     mean = mean_adapter(first, adapters, shares)
@@ -90,10 +91,7 @@ def _mean_of_adapters(
 
 def _without_training_state(checkpoint: Checkpoint) -> Checkpoint:
     names = dict.fromkeys(filter(is_training_state, checkpoint.tensors))
-    if names:
-        log.warning(
-            "Left out %s of %s: only weights are averaged.", some_names(names), checkpoint.url
-        )
+    leave_out_routinely(names, "only weights are averaged", kind=TRAINERS_STATE)
     return replace(without(checkpoint, names), training=Training())
 
 
@@ -146,7 +144,7 @@ def _one_of(models: list[Weights], options: Options, count: int) -> Weights:
         tied = [each.checkpoint.url for each in models if each.ties]
         models = [untied(each) or each if each.ties else each for each in models]
         if not any(each.ties for each in models):
-            log.warning("Not all sources tie weights as %s does, so their mean does not.", tied[0])
+            log.info("Not all sources tie weights as %s does, so their mean does not.", tied[0])
     first = models[0]
 
     def own_name(name: str) -> str:

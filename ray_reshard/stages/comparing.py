@@ -52,5 +52,5 @@ def _as_published(checkpoint: Checkpoint, export: Checkpoint) -> Checkpoint:
     except ReshardError as error:
         log.warning("Comparing by stored names, since --to hf refuses. %s", error)
         return checkpoint
-    log.warning("Comparing %s as --to hf would write it.", checkpoint.url)
+    log.info("Comparing %s as --to hf would write it.", checkpoint.url)
     return result

@@ -73,7 +73,7 @@ def with_trained_modules(inputs: Inputs, strengths: Sequence[float]) -> Inputs:
     sources = inputs.sources
     for adapter, strength in zip(inputs.adapters, strengths, strict=True):
         if MODULES in adapter.side_files:
-            log.warning("The sub-modules and their settings are those beside %s.", adapter.url)
+            log.info("The sub-modules and their settings are those beside %s.", adapter.url)
             sources = [_with_modules_of(adapter, source, strength) for source in sources]
     return replace(inputs, sources=sources)
 

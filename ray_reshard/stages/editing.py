@@ -9,7 +9,8 @@ from ray_reshard.compute.adapters.files import refuse_unmerged
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.computed import FLOAT32, sources_of
 from ray_reshard.core.dtypes import DType
-from ray_reshard.core.errors import ReshardError, UsageError, silenced
+from ray_reshard.core.errors import ReshardError, UsageError
+from ray_reshard.core.omissions import silenced
 from ray_reshard.core.patterns import pattern
 from ray_reshard.core.sources import MemorySource
 from ray_reshard.core.tensor import Tensor

@@ -38,6 +38,7 @@ from ray_reshard.discovery.file_kinds import (
     series_of,
 )
 from ray_reshard.discovery.side_files import (
+    AN_ADAPTER,
     PIPELINE,
     declared_folders,
     naming_the_rest,
@@ -238,7 +239,7 @@ def _with_files_beside(
             checkpoint = with_side_files(checkpoint, each, options, prefix=name and f"{name}/")
     checkpoint = notes.with_notes(checkpoint, folder.files.get(notes.NAME))
     if "lora_adapter" in folder.folders:
-        skipped = checkpoint.skipped | {"lora_adapter/": "it is a LoRA adapter"}
+        skipped = checkpoint.skipped | {"lora_adapter/": AN_ADAPTER}
         checkpoint = replace(checkpoint, skipped=skipped)
     if found is None:
         return checkpoint
@@ -273,7 +274,7 @@ def _read_chosen(
     elif inner not in (checkpoint.url, "release") and set(steps.trackers_in(folder)) & {
         *chosen.names
     }:
-        log.warning("%s is a training run. Reading its latest step, %s.", folder.url, inner)
+        log.info("%s is a training run. Reading its latest step, %s.", folder.url, inner)
     return checkpoint
 
 

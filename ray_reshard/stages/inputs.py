@@ -30,6 +30,7 @@ from ray_reshard.core.errors import (
     UsageError,
     some_names,
 )
+from ray_reshard.core.omissions import leave_out
 from ray_reshard.core.sources import State
 from ray_reshard.discovery.file_kinds import WHOLE_FILES, likely_step
 from ray_reshard.discovery.side_files import MODULES
@@ -208,14 +209,12 @@ def _with_weights_beside(
         if file.name in WEIGHTS or file.url in of_bases:
             continue
         if (beside := _trained_in(file)) is None:
-            log.warning("Left out %s: it is no part of the adapter beside it.", file.url)
+            leave_out([file.url], "it is no part of the adapter beside it", level=logging.WARNING)
             continue
         beside = joining(adapter, beside)
         tensors = {n if PREFIX in n else PREFIX + n: t for n, t in beside.tensors.items()}
         if tensors:
-            log.warning(
-                "Took %s from %s, beside the adapter.", some_names(beside.tensors), file.url
-            )
+            log.info("Took %s from %s, beside the adapter.", some_names(beside.tensors), file.url)
         # Trainers load these first, and then the adapter.
         more = {name: tensor for name, tensor in tensors.items() if name not in adapter.tensors}
         skipped = {name: why for name, why in adapter.skipped.items() if name != file.name}
@@ -229,9 +228,8 @@ def _name_inner_weights(folder: Folder, read: set[str]) -> None:
     for inner in map(folder.look_into, names[:_MOST_SUBFOLDERS]):
         urls = {file.url for _, file in inner.matching(WHOLE_FILES)}
         if urls and read.isdisjoint(urls):
-            log.warning(
-                "Left out %s: weights in an adapter's subfolders are not applied.", min(urls)
-            )
+            reason = "weights in an adapter's subfolders are not applied"
+            leave_out(sorted(urls), reason, level=logging.WARNING)
 
 
 def _trained_in(file: StoredFile) -> Checkpoint | None:

@@ -40,7 +40,7 @@ def with_average_beside(source: Checkpoint, options: Options) -> Checkpoint:
         return source
     if (url := next(_beside(source, options), None)) is None:
         return source
-    log.warning("Reading the moving average from %s.", url)
+    log.info("Reading the moving average from %s.", url)
     other = read(url, Options(source_storage=options.source_storage), None, predict=False)
     other = joining(source, other)
     own = {f"ema.{name}": t for name, t in other.tensors.items() if not is_training_state(name)}
@@ -179,13 +179,13 @@ def _carried_or_left(checkpoint: Checkpoint, own: set[str], request: Request) ->
             "--drop-optimizer."
         )
     if is_one_model:
-        log.warning(
+        log.info(
             "Left out the moving average %s. --ema takes it in place of the live weights.",
             some_names(globs),
         )
         return averages.without_averages(checkpoint, own)
     if (named := averages.named_after_weights(checkpoint)).tensors is not checkpoint.tensors:
-        log.warning("The tensors of the moving average %r get their weights' names.", globs[0])
+        log.info("The tensors of the moving average %r get their weights' names.", globs[0])
     family = request.family or family_of(named.config)
     is_unwrapped = request.takes_model and not naming_of(named, family)
     return averages.with_whole_names(named) if is_unwrapped else named

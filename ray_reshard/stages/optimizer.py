@@ -12,11 +12,11 @@ import msgspec
 
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.errors import some_names
+from ray_reshard.core.omissions import leave_out_routinely
 from ray_reshard.core.optimizer import average_prefix, cannot_follow, is_optimizers
 from ray_reshard.core.patterns import FirstMatch
 from ray_reshard.core.sources import ZEROS
 from ray_reshard.core.training import NO_STATE, OptimizerState, Run, state_would_be_lost
-from ray_reshard.core.units import counted
 from ray_reshard.frameworks.framework import Request, load
 from ray_reshard.frameworks.registry import FRAMEWORKS
 from ray_reshard.model.bind import Weights
@@ -154,7 +154,7 @@ def _is_unselected(source: Checkpoint, request: Request) -> bool:
 
 
 def _without_state(checkpoint: Checkpoint) -> Checkpoint:
-    """Leave out the optimizer's tensors and settings, and say so in one line."""
+    """Leave out the optimizer's tensors and settings."""
     states = checkpoint.parameters.of_optimizer
     tensors = dict.fromkeys([*states, *_state_tensors(checkpoint)])
     if len(tensors) == len(checkpoint.tensors):  # Later stages refuse a source with no weights.
@@ -168,12 +168,8 @@ def _without_state(checkpoint: Checkpoint) -> Checkpoint:
     values = set(filter(is_state, [*checkpoint.values, *checkpoint.opaque]))
     if not (tensors or values):
         return checkpoint
-    counts = {"tensor": len(tensors), "setting": len(values)}
-    log.warning(
-        "Left out %r and the rest of the optimizer's state: %s.",
-        min(tensors or values),
-        " and ".join(counted(count, noun) for noun, count in counts.items() if count),
-    )
+    what = "the optimizer's state"
+    leave_out_routinely([*tensors, *sorted(values)], f"they are {what}", kind=what)
     return without_values(without(checkpoint, tensors), values)
 
 

@@ -34,7 +34,7 @@ def dequantized(checkpoint: Checkpoint, request: Request) -> Checkpoint:
             return checkpoint
         if options.quantize is None:
             back = f" To get its form back, add --quantize {checkpoint.url}." * (not found.flat)
-            log.warning("%s is quantised, and the result is not.%s", checkpoint.url, back)
+            log.info("%s is quantised, and the result is not.%s", checkpoint.url, back)
         return dequantize(checkpoint, parse_dtype(options.dtype) if options.dtype else None)
     return dequantize(checkpoint, parse_dtype(options.dtype or "bf16"))
 

@@ -9,18 +9,20 @@ from ray_reshard.containers.options import WriteOptions
 from ray_reshard.core import limits
 from ray_reshard.core.arrays import Shape
 from ray_reshard.core.checkpoint import Checkpoint
-from ray_reshard.core.errors import UnsupportedError, UsageError, some_names
+from ray_reshard.core.errors import UnsupportedError, UsageError
 from ray_reshard.core.limits import MAX_FILE_BYTES, usable_memory
+from ray_reshard.core.omissions import TRAINERS_STATE, leave_out, leave_out_routinely
 from ray_reshard.core.placement import Placement
 from ray_reshard.core.shard import FileImage, Shard
 from ray_reshard.core.units import KIB, format_size
+from ray_reshard.core.wrappers import is_training_state
+from ray_reshard.discovery.side_files import MAY_BE_TRAINED, NOT_THE_MODELS
 from ray_reshard.frameworks.framework import Writer
 from ray_reshard.frameworks.native import manifest, notes
 from ray_reshard.sharding.arrangement import Arrangement
 
-log = logging.getLogger(__name__)
-
 DEFAULT_SHARD_SIZE = 5_000_000_000
+_MOST_FILES = 25
 
 
 def file_images(
@@ -43,7 +45,8 @@ def file_images(
     folders = {name.partition("/")[0] for name in taken}
     for name, content in checkpoint.side_files.items():
         if name.partition("/")[0] in folders or re.fullmatch(writer.loaded, name):
-            log.warning("Left out %r: that name has a meaning for --to %s.", name, writer.name)
+            reason = f"that name has a meaning for --to {writer.name}"
+            leave_out([name], reason, level=logging.WARNING)
         else:
             images.append(FileImage(name, [Shard.whole(name, content)]))
     name_what_is_left_out(checkpoint, writer)
@@ -55,14 +58,21 @@ def name_what_is_left_out(checkpoint: Checkpoint, writer: Writer) -> None:
     held = {name for kind in writer.holds for name in items[kind]}
     held.update(writer.some_values(checkpoint) if writer.some_values else ())
     held.update(notes.noted_values(checkpoint, writer))
+    values = [name for name in checkpoint.values | checkpoint.opaque if name not in held]
+    reason = f"--to {writer.name} has no place for such values"
+    if writer.trains:
+        leave_out(values, reason)
+    else:
+        leave_out_routinely(values, reason, kind=TRAINERS_STATE)
     by_reason = defaultdict(list)
-    for name in dict.fromkeys([*checkpoint.values, *checkpoint.opaque]):
-        if name not in held:
-            by_reason[f"--to {writer.name} has no place for such values"].append(name)
     for name, reason in checkpoint.skipped.items():
         by_reason[reason].append(name)
     for reason, names in by_reason.items():
-        log.warning("Left out %s: %s.", some_names(names, most=50), reason)
+        if not writer.trains and all(map(is_training_state, names)):
+            leave_out_routinely(names, reason, kind=TRAINERS_STATE)
+            continue
+        level = logging.WARNING if reason.startswith(MAY_BE_TRAINED) else logging.INFO
+        leave_out(names, reason, level=level, most=_MOST_FILES if reason == NOT_THE_MODELS else 5)
 
 
 _PER_PIECE = 1 * KIB

@@ -55,6 +55,7 @@ class Report:
     """What a conversion did. Tasks, bytes and requests leave out what an earlier run had done."""
 
     source: str
+    source_format: str
     target: str
     format: str
     tensors: int
@@ -79,6 +80,8 @@ class Report:
     relative_errors: dict[str, float] = field(default_factory=dict)
     """For each weight that --quantize rounded, |error| / |weight|, with the worst first."""
     quantization: Quantization | None = None
+    left_out: dict[str, list[str]] = field(default_factory=dict)
+    """The source's tensors, values and files that the target lacks, by the reason."""
 
 
 def run_conversion(
@@ -238,6 +241,7 @@ class _ConversionRun:
         totals = done or Totals()
         return Report(
             source=conversion.source.url,
+            source_format=conversion.source.stored_format,
             target=self._target.url,
             format=conversion.writer.name,
             tensors=len(conversion.arrangement.checkpoint.tensors),
@@ -258,4 +262,5 @@ class _ConversionRun:
             advice=conversion.arrangement.checkpoint.training.advice,
             quantization=conversion.arrangement.checkpoint.quantization,
             relative_errors=relative_errors(totals.errors),
+            left_out=conversion.left_out,
         )

@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 from msgspec import structs
 
+from ray_reshard.core.checkpoint import CARD
 from ray_reshard.core.dtypes import BYTE
 from ray_reshard.core.errors import ReshardError, TargetError, some_names
 from ray_reshard.core.units import MIB
@@ -163,9 +164,7 @@ class Preparation:
             files = staging.still_open(target, run) if is_same else None
             if not files:
                 if is_same and run.stage != "starting":
-                    log.warning(
-                        "What an earlier run wrote to %s is gone. Starting over.", target.url
-                    )
+                    log.info("What an earlier run wrote to %s is gone. Starting over.", target.url)
                 staging.discard(target, run)
                 contents = TargetContents.of(target)
         elif not (self._overwrite or contents.is_empty or work.run.kept):
@@ -323,7 +322,9 @@ class EarlierRun:
         if is_own and receipt.plan != ours.plan and (weights := _weights(work)):
             return weights
         # Like any file that a user puts there, one that no loader reads does no harm.
-        return {*ours.files, *filter(is_loaded, receipt.files)}
+        paths = {*ours.files, *filter(is_loaded, receipt.files)}
+        is_ours = any(source.url == CARD for source in work.checkpoint.sources)
+        return paths - {CARD} if is_ours else paths  # Our wording of a card is no other result.
 
     def _holds_result(
         self, target: Target, receipt: Receipt, work: PlannedRun, paths: set[str]

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ray_reshard
-from ray_reshard.report.folding import folded
+from ray_reshard.core.folding import folded
 from tests.support.command import run
 from tests.support.llama import save_llama
 from tests.support.tensors import save_file

@@ -160,7 +160,7 @@ class Changes:
                 "the base as that class and save it, or for a text model's head add --part text."
             )
         else:
-            log.warning("Kept %r of %s, which its base does not have.", name, self._adapter.url)
+            log.info("Kept %r of %s, which its base does not have.", name, self._adapter.url)
         return name
 
     def _other_class(self) -> str | None:

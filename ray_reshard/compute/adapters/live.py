@@ -12,6 +12,7 @@ from functools import partial
 from ray_reshard.compute.adapters.adapter import Adapter, plain
 from ray_reshard.core.checkpoint import Checkpoint, LeftOut
 from ray_reshard.core.errors import UnsupportedError, some_names
+from ray_reshard.core.omissions import leave_out
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.core.wrappers import unwrapped
 from ray_reshard.model.bind import Weights
@@ -177,10 +178,8 @@ def for_part(adapter: Adapter, whole: Checkpoint, part: str) -> Adapter:
 
     if not any(map(inside, adapter.names())):
         return adapter
-    if others := [name for name in adapter.names() if not (inside(name) or as_head(name))]:
-        log.warning(
-            "Left out %s of %s: they are not of the part %r.", some_names(others), adapter.url, part
-        )
+    others = [name for name in adapter.names() if not (inside(name) or as_head(name))]
+    leave_out(others, f"they are in {adapter.url}, and not of the part {part!r}")
     kept = adapter.keeping(lambda name: bool(inside(name) or as_head(name)))
     return replace(kept, place=lambda name: inside(name) or as_head(name) or name)
 
@@ -202,7 +201,7 @@ def as_trained_class(weights: Weights, adapter: Adapter) -> Weights:
         elif first.endswith(LANGUAGE_HEADS) and any(n.startswith("lm_head") for n in foreign):
             wanted = first
     if wanted != found and wanted != declared:
-        log.warning("%s was trained on a %s, so the config now says so.", adapter.url, wanted)
+        log.info("%s was trained on a %s, so the config now says so.", adapter.url, wanted)
     return weights if wanted == found else as_class(weights, wanted)
 
 
@@ -213,7 +212,7 @@ def with_trained_class(checkpoint: Checkpoint, adapter: Adapter) -> Checkpoint:
         return checkpoint
     for name, kind in entry.classes.items():
         if name.endswith(head) and _head_of(entry, kind) & adapter.copies.keys():
-            log.warning("%s was trained as a %s, so the config now says so.", adapter.url, name)
+            log.info("%s was trained as a %s, so the config now says so.", adapter.url, name)
             return with_config(checkpoint, (checkpoint.config or {}) | {"architectures": [name]})
     return checkpoint
 

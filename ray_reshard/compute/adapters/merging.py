@@ -150,7 +150,7 @@ def _with_settings_of(
     text = config.get("text_config")
     stated = text if isinstance(text, dict) else config
     if (pad := special_token(saved, "pad_token")) not in (None, stated.get("pad_token_id")):
-        log.warning("The config's pad_token_id is now %d, as the adapter's tokenizer has it.", pad)
+        log.info("The config's pad_token_id is now %d, as the adapter's tokenizer has it.", pad)
         stated = stated | {"pad_token_id": pad}
         config = config | {"text_config": stated} if isinstance(text, dict) else stated
     return weights.holding(with_config(checkpoint, config))
@@ -173,7 +173,7 @@ def _with_true_ties(
         and not _is_same_change(live, first, changes.get(copy), changes.get(first))
     ]
     if parting and (apart := untied(weights)):
-        log.warning("The adapter makes %r and %r differ, so they are no longer tied.", *parting[0])
+        log.info("The adapter makes %r and %r differ, so they are no longer tied.", *parting[0])
         return apart, changes
     for copy, first in parting:
         if copy in changes:

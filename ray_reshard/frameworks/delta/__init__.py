@@ -24,6 +24,7 @@ FRAMEWORK = Framework(
             holds=("values", "opaque"),
             trains=True,
             keeps_averages=True,
+            next_step="Give the folder as a source to any command, and keep its base.",
             encodes=True,
         ),
         Writer(

@@ -23,7 +23,14 @@ FRAMEWORK = Framework(
         ),
         FolderReader((WHOLE_FILES,), WHOLE_MODEL, last_resort=True),
         FileReader((".safetensors",), "hugging_face.files:read_file"),
-        Writer("safetensors", _WRITE, files=_FILES, markers=_WRITTEN_MARKERS, sharded=False),
+        Writer(
+            "safetensors",
+            _WRITE,
+            files=_FILES,
+            markers=_WRITTEN_MARKERS,
+            sharded=False,
+            next_step="Open the files with safetensors. For transformers, use --to hf.",
+        ),
         Writer(
             "hf",
             _WRITE,
@@ -33,6 +40,7 @@ FRAMEWORK = Framework(
             takes_model=True,
             takes_quantised=True,
             accept="hugging_face.files:accept",
+            next_step="Load the folder with from_pretrained, or serve it with vLLM or SGLang.",
         ),
     ),
 )

@@ -103,7 +103,7 @@ def _read_model(folder: Folder, model: str, names: list[str]) -> Checkpoint:
                     f"{index.name!r}. Name {folder.url}/{model} or {index.url} to read that one."
                 )
             return read_index(folder, index)
-        log.warning("None of the files that %s lists is there, so it is ignored.", index.url)
+        log.info("None of the files that %s lists is there, so it is ignored.", index.url)
     if model not in names:
         _require_every_part(folder, parts)
         checkpoint = _read_union(folder, parts)
@@ -162,7 +162,7 @@ def _read_union(folder: Folder, names: list[str]) -> Checkpoint:
         return _reader(names[0])(folder.files[names[0]])
     advice = f"They are ranks or different saves, and no parts of one. {_ADVICE} --source-layout."
     checkpoint, _ = read_parts(folder, names, folder.url, _reader(names[0]), advice)
-    log.warning("No index lists the files of %s. Reading %s as one.", folder.url, some_names(names))
+    log.info("No index lists the files of %s. Reading %s as one.", folder.url, some_names(names))
     return checkpoint
 
 

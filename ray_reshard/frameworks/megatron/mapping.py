@@ -8,6 +8,7 @@ from ray_reshard.core import remap
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.computed import is_computed
 from ray_reshard.core.errors import LayoutError, UnsupportedError, some_names
+from ray_reshard.core.omissions import leave_out
 from ray_reshard.core.wrappers import unwrapped
 from ray_reshard.frameworks.megatron import BLOCKS, arguments, storing
 from ray_reshard.frameworks.megatron.arguments import require_implied, saved_centring
@@ -194,8 +195,8 @@ def as_slices(model: Model, checkpoint: Checkpoint) -> tuple[Checkpoint, Slices]
         if copy in tensors:
             kept, dropped = (original, tensors[original]), (copy, tensors.pop(copy))
             storing.require_equal(checkpoint, kept, dropped)
-    if computed := [name for name in tensors if name.endswith(".rotary_emb.inv_freq")]:
-        log.warning("Left out %s: Megatron computes them.", some_names(computed))
+    computed = [name for name in tensors if name.endswith(".rotary_emb.inv_freq")]
+    leave_out(computed, "Megatron computes them")
     checkpoint = replace(
         checkpoint, tensors={n: t for n, t in tensors.items() if n not in computed}
     )

@@ -37,7 +37,7 @@ def read(folder: Folder, options: ReadOptions) -> Checkpoint:
         iteration = _step_in(tracker)
         name = folder_name(RELEASE if iteration is None else iteration)
         if TRACKER in folder.files and (other := folder_name(_text(folder.files[TRACKER]))) != name:
-            log.warning(
+            log.info(
                 "Reading %s, as %s says, and not the %s of %s.", name, tracker.url, other, TRACKER
             )
     else:

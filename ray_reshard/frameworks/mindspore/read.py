@@ -218,7 +218,7 @@ def rank_files(folder: Folder, count: int, origin: str) -> list[StoredFile]:
                 "one save. Fetch what is missing, or move the unfinished save away."
             )
     if any(len(rank) > 1 for rank in saves):
-        log.warning("%s holds several saves. Reading the newest, %s.", folder.url, files[0].name)
+        log.info("%s holds several saves. Reading the newest, %s.", folder.url, files[0].name)
     return files
 
 

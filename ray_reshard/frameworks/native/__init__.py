@@ -16,6 +16,7 @@ FRAMEWORK = Framework(
             markers=r"manifest\.json",
             sharded=True,
             holds=("values",),
+            next_step="Each rank loads its own file with safetensors' load_file.",
         ),
     ),
 )

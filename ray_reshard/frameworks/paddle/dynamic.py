@@ -72,7 +72,7 @@ def _metadata_file(folder: Folder, named: StoredFile | None) -> StoredFile:
         )
     newest = saves[max(saves)]
     if len(saves) > 1:
-        log.warning(
+        log.info(
             "%s holds several saves. Reading the newest, %s; name another with --source-layout.",
             folder.url,
             newest.name,

@@ -13,6 +13,7 @@ FRAMEWORK = Framework(
             sharded=False,
             takes_adapter=True,
             export="peft.writing:exported",
+            next_step="Load the folder onto its base with PeftModel.from_pretrained.",
         ),
     ),
 )

@@ -17,7 +17,8 @@ from ray_reshard.compute.adapters.settings import changed_base
 from ray_reshard.containers.options import WriteOptions
 from ray_reshard.containers.safetensors import file_image
 from ray_reshard.core.checkpoint import CONFIG as MODEL_CONFIG
-from ray_reshard.core.errors import UnsupportedError, some_names
+from ray_reshard.core.errors import UnsupportedError
+from ray_reshard.core.omissions import leave_out_routinely
 from ray_reshard.core.shard import FileImage
 from ray_reshard.frameworks.framework import Request
 from ray_reshard.model.bind import Weights
@@ -39,8 +40,8 @@ def exported(weights: Weights, request: Request) -> Weights:
         raise changed_base(adapter.settings, checkpoint.url)
     config, tensors = adapter.document, adapter.saved()
     kept = {id(tensor) for tensor in (*tensors.values(), *adapter.tokens.values())}
-    if others := dict.fromkeys(n for n, t in checkpoint.tensors.items() if id(t) not in kept):
-        log.warning("Left out %s: they are no part of the adapter.", some_names(others))
+    others = dict.fromkeys(n for n, t in checkpoint.tensors.items() if id(t) not in kept)
+    leave_out_routinely(others, "they are no part of the adapter", kind="all but the adapter")
     checkpoint = without(checkpoint, others)
     if "target_modules" not in config:
         config = config | _targets(adapter)

@@ -36,6 +36,7 @@ FRAMEWORK = Framework(
             trains=True,
             keeps_averages=True,
             export_live="pytorch.optimizer:exported",
+            next_step="Load the folder with dcp.load, on any number of ranks.",
         ),
         Writer(
             "torch",
@@ -47,6 +48,7 @@ FRAMEWORK = Framework(
             holds=("values",),
             one_file=True,
             refuses=TOO_LONG,
+            next_step="Load the files with torch.load.",
         ),
     ),
     saved_run="pytorch.optimizer:read_run",

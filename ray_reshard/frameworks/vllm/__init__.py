@@ -26,6 +26,7 @@ _WRITER = Writer(
     accept="vllm.writing:accept",
     export="vllm.writing:exported",
     shard="vllm.writing:sharded",
+    next_step="Serve the folder with vLLM's --load-format sharded_state, at the same degrees.",
 )
 
 FRAMEWORK = Framework(

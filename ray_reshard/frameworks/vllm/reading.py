@@ -139,7 +139,7 @@ def _without_towers_head(checkpoint: Checkpoint, config: dict[str, Any]) -> Chec
     tower = config.get("vision_config")
     if not isinstance(tower, dict) or not tower.get("vision_use_head", True):
         return checkpoint
-    log.warning(
+    log.info(
         "%s lacks the tower's pooling head, which vLLM does not build and the model does not use. "
         "So vision_config.vision_use_head is now false, as it must be in any --config.",
         checkpoint.url,

@@ -1,8 +1,9 @@
 """One name for tensors that differ only in their numbers: layers.{0-31}.mlp.weight."""
 
+import math
 import re
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from itertools import groupby, islice
 from typing import TypeVar
 
@@ -21,8 +22,26 @@ def folded(kinds: Mapping[str, K]) -> Iterator[tuple[str, K]]:
         groups[tuple(parts[::2]), kind].append(tuple(map(int, parts[1::2])))
     for (texts, kind), rows in groups.items():
         for columns in _products(rows):
-            numbers = (*map(_ranges, columns), "")
-            yield "".join(map(str.__add__, texts, numbers)), kind
+            yield _spelt(texts, columns), kind
+
+
+def first_kinds(names: Iterable[str], most: int) -> list[tuple[str, int]]:
+    """Return the first few folded names, each with the number of names that it stands for."""
+    groups: dict[tuple[str, ...], list[_Numbers]] = {}
+    for name in dict.fromkeys(names):
+        parts = _NUMBER.split(name)
+        if (texts := tuple(parts[::2])) in groups or len(groups) < most:
+            groups.setdefault(texts, []).append(tuple(map(int, parts[1::2])))
+    kinds = (
+        (_spelt(texts, columns), math.prod(map(len, columns)))
+        for texts, rows in groups.items()
+        for columns in _products(rows)
+    )
+    return [*islice(kinds, most)]
+
+
+def _spelt(texts: tuple[str, ...], columns: tuple[_Numbers, ...]) -> str:
+    return "".join(map(str.__add__, texts, (*map(_ranges, columns), "")))
 
 
 def without_numbers(name: str) -> tuple[str, ...]:
