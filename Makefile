@@ -11,7 +11,7 @@ export AWS_EC2_METADATA_DISABLED := true
 export MINIO_UPDATE := off
 export NO_GCE_CHECK := true
 
-.PHONY: demo test test-versions test-interop golden vllm-sweep quantised-sweep serving-table type-table type-sweep route-sweep adapter-sweep resume-sweep lint bench bytecode tools
+.PHONY: demo quick reference test test-versions test-interop golden vllm-sweep quantised-sweep serving-table type-table type-sweep route-sweep adapter-sweep resume-sweep lint bench bytecode tools
 
 demo: bytecode
 	rm -rf demo
@@ -20,14 +20,27 @@ demo: bytecode
 test: .venv/.test bytecode tools .tools/azurite/.ready
 	$(BIN)/pytest --ignore tests/interop -n 2 --dist loadgroup $(ARGS)
 
+# The main paths, with no Ray, no bucket and no framework.
+quick: .venv/.test bytecode
+	$(BIN)/ruff check .
+	$(BIN)/pytest -q -n 2 --dist loadgroup $(MAIN_PATHS) $(ARGS)
+
+MAIN_PATHS := TODO
+
+reference: .venv/.test
+	$(BIN)/python -m scripts.reference
+	$(BIN)/python -m scripts.serving_page
+	$(BIN)/python -m ray_reshard.jobs.schemas configs/schemas
+
 # What leans most on the dependencies: S3, Ray, casts, the command line and job files.
-QUICK := tests/cli/test_commands.py tests/compute/test_quantize.py tests/frameworks/test_orbax.py \
+DEPENDENT := tests/cli/test_commands.py tests/compute/test_quantize.py tests/frameworks/test_orbax.py \
     tests/jobs/test_job_file.py tests/kernels/test_casts.py tests/runtime/test_parquet.py \
-    tests/runtime/test_ray.py tests/storage/test_hub_links.py tests/storage/test_part_copies.py
+    tests/runtime/test_ray.py tests/storage/test_hub_links.py tests/storage/test_part_copies.py \
+    tests/project/test_install.py
 
 test-versions: .venv-lowest/.ready .venv-newest/.ready tools
-	.venv-lowest/bin/python -m pytest $(QUICK) $(ARGS)
-	.venv-newest/bin/python -m pytest $(QUICK) $(ARGS)
+	.venv-lowest/bin/python -m pytest $(DEPENDENT) $(ARGS)
+	.venv-newest/bin/python -m pytest $(DEPENDENT) $(ARGS)
 
 # These start many groups of ranks, and are left to resume-sweep.
 RESUMING := tests/interop/test_muon.py tests/interop/test_megatron_fsdp.py

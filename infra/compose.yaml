@@ -1,4 +1,4 @@
-# Ray and MinIO on one machine, to try jobs on. docs/clusters.md has the commands.
+# Ray and MinIO on one machine, to try jobs on. docs/reference/clusters.md has the commands.
 name: ray-reshard
 
 x-node: &node

@@ -1,4 +1,4 @@
-# An autoscaling cluster on EC2, for Ray's cluster launcher. docs/clusters.md has the commands.
+# An autoscaling cluster on EC2, for Ray's cluster launcher. docs/reference/clusters.md has the commands.
 cluster_name: ray-reshard
 max_workers: 16
 idle_timeout_minutes: 5

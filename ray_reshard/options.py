@@ -34,11 +34,13 @@ def _option(
 
 
 class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """docs/commands.md says more of each."""
+    """`make reference` puts their texts in the manual and in the schemas."""
 
     to: Annotated[
         str | None,
-        _option("Target", "Default: ranks with a layout or a degree, else safetensors.", "FORMAT"),
+        _option(
+            "Target", "The format [ranks with a layout or a degree, else safetensors].", "FORMAT"
+        ),
     ] = None
     tp: Annotated[Degree | None, _option("Target", "Tensor-parallel degree.", "N")] = None
     pp: Annotated[Degree | None, _option("Target", "Pipeline stages.", "N")] = None
@@ -50,37 +52,41 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     ] = None
     max_shard_size: Annotated[
         int | str | None,
-        _option("Target", "Per file of whole tensors [5GB; for torch, one file].", "SIZE"),
+        _option("Target", "The most in one file of whole tensors [5GB; torch: no limit].", "SIZE"),
     ] = None
-    carry: Annotated[str | list[str], _option("Target", "Copy these side files too.", "GLOB")] = []
+    carry: Annotated[
+        str | list[str], _option("Target", "Copy these files too. May be repeated.", "GLOB")
+    ] = []
     drop_optimizer: Annotated[
         bool, _option("Target", "Let a training target go without the optimizer's state.")
     ] = False
     target_storage: Annotated[
         dict[str, Any] | None,
-        _option("Target", "Options of its file system.", flag=None, decides=False),
+        _option("Target", "Options of the target's file system.", flag=None, decides=False),
     ] = None
 
     source_layout: Annotated[
-        str | None, _option("Source", "How bare files of ranks are cut.", "FILE")
+        str | None, _option("Source", "How files of ranks with no metadata are cut.", "FILE")
     ] = None
     source_release: Annotated[
-        str | None, _option("Source", "The vLLM that saved it, if its keys do not tell.", "X.Y")
+        str | None, _option("Source", "The release of vLLM that saved the source.", "X.Y")
     ] = None
     config: Annotated[
         str | None, _option("Source", "The model's config.json, or a folder with it.", "FILE|DIR")
     ] = None
     model: Annotated[
         str | None,
-        _option("Source", "The family. Default: found from config.json.", "NAME|FILE"),
+        _option("Source", "The model's family [found from config.json].", "NAME|FILE"),
     ] = None
     base: Annotated[
         str | None,
-        _option("Source", "What a delta is taken against, or where its base has moved.", "DIR"),
+        _option(
+            "Source", "The step that a delta builds on. In merge, the model that was tuned.", "DIR"
+        ),
     ] = None
     source_storage: Annotated[
         dict[str, Any] | None,
-        _option("Source", "Options of its file system.", flag=None, decides=False),
+        _option("Source", "Options of the source's file system.", flag=None, decides=False),
     ] = None
 
     part: Annotated[
@@ -94,7 +100,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         _option("Tensors", "Name, stack and tie as a live transformers model does.", "state_dict"),
     ] = None
     rename: Annotated[
-        str | list[str], _option("Tensors", "Rename before the model is matched.", "OLD=NEW")
+        str | list[str], _option("Tensors", "Rename tensors. May be repeated.", "OLD=NEW")
     ] = []
     ema: Annotated[
         bool, _option("Tensors", "Take the run's moving average in place of its weights.")
@@ -105,7 +111,8 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     include: Annotated[str | list[str], _option("Tensors", "Take only these tensors.", "GLOB")] = []
     exclude: Annotated[str | list[str], _option("Tensors", "Leave these tensors out.", "GLOB")] = []
     transforms: Annotated[
-        str | list[dict[str, Any]], _option("Tensors", "A list of ops on the stored names.", "FILE")
+        str | list[dict[str, Any]],
+        _option("Tensors", "A list of transforms of the tensors.", "FILE"),
     ] = []
     fuse: Annotated[
         bool | None, _option("Tensors", "Join or part q/k/v and gate/up.", flag="--fuse/--unfuse")
@@ -113,7 +120,9 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     dtype: Annotated[
         str | None, _option("Tensors", "Cast weights, for example to bf16.", "DTYPE")
     ] = None
-    dequantize: Annotated[bool, _option("Tensors", "Undo quantisation, and write --dtype.")] = False
+    dequantize: Annotated[bool, _option("Tensors", "Undo quantisation, to bf16 or --dtype.")] = (
+        False
+    )
     quantize: Annotated[
         str | None,
         _option(
@@ -143,7 +152,9 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     density: Annotated[
         float | None, _option("Tensors", "The share that TIES and DARE keep [0.5].", flag=None)
     ] = None
-    seed: Annotated[int | None, _option("Tensors", "For DARE's choices [0].", flag=None)] = None
+    seed: Annotated[
+        int | None, _option("Tensors", "The seed of DARE's choices [0].", flag=None)
+    ] = None
 
     overwrite: Annotated[
         bool, _option("Safety", "Replace the checkpoint in DST.", decides=False)
@@ -157,25 +168,31 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
 
     ranks_per_node: Annotated[
         Degree | None,
-        _option("Nodes", "Of a nodes:// target. Default: an equal share.", "N", decides=False),
+        _option(
+            "Nodes", "Ranks on each node of a nodes:// target [an equal share].", "N", decides=False
+        ),
     ] = None
     node_order: Annotated[
         str | list[str],
-        _option("Nodes", "Its nodes, as A,B,C. Default: by name.", "NODES", decides=False),
+        _option(
+            "Nodes", "The nodes of such a target, as A,B,C [all, by name].", "NODES", decides=False
+        ),
     ] = []
 
     ray: Annotated[
         str | None,
         _option(
             "Running",
-            "Run on Ray: local, auto (the running cluster) or an address. Default: threads.",
+            "Run on Ray: local, auto (the running cluster) or an address [threads].",
             "ADDRESS",
             decides=False,
         ),
     ] = None
     memory: Annotated[
         int | str | None,
-        _option("Running", "For the buffers of one process [256MiB].", "SIZE", decides=False),
+        _option(
+            "Running", "Memory for the buffers of one process [256MiB].", "SIZE", decides=False
+        ),
     ] = None
     retry_for: Annotated[
         int | float | str | None,

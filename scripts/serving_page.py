@@ -1,4 +1,4 @@
-"""Write the table of docs/quantisation.md that says what serves where: `make serving-table`."""
+"""Write the manual's table of what serves where: `make serving-table`."""
 
 import re
 from collections import defaultdict
@@ -11,7 +11,7 @@ from ray_reshard.model.building import model_of
 from ray_reshard.model.family import named_family
 from ray_reshard.options import SCHEMES
 
-PAGE = Path(__file__).parents[1] / "docs/quantisation.md"
+PAGE = Path(__file__).parents[1] / "docs/reference/quantisation.md"
 TABLE = re.compile(r"(?m)^\| families \|.*\n(\|.*\n)*")
 # SGLang 1.0.1 has no class of its own for these.
 NOT_IN_SGLANG = (

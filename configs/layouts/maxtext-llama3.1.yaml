@@ -1,4 +1,4 @@
-# Llama 3.1 as MaxText holds it with its default, scan_layers: true. See docs/formats/orbax.md.
+# Llama 3.1 as MaxText holds it with its default, scan_layers: true. See docs/reference/formats.md.
 #
 #   ray-reshard convert Llama-3.1-8B start/0/items --to orbax --layout maxtext-llama3.1.yaml
 #   ray-reshard convert run/checkpoints/500/items model --to hf --config Llama-3.1-8B \

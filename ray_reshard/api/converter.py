@@ -97,7 +97,7 @@ class _ArrayCopies:
 class Converter:
     """Takes each tensor's arrays in `process_group` order, and dist_attrs by tensor name.
 
-    `rank` defaults to PADDLE_TRAINER_ID, then RANK, then 0. See docs/converter.md.
+    `rank` defaults to PADDLE_TRAINER_ID, then RANK, then 0. See docs/reference/converter.md.
     """
 
     def __init__(

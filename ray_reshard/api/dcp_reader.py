@@ -19,7 +19,7 @@ def dcp_reader(src: Sources, **options: Any) -> "CheckpointReader":
 
     Call it on every rank. The `options` are those of `open`, apart from the degrees and `layout`.
     A plain distributed checkpoint keeps its keys, and any other source gets those of its live
-    model. See docs/loading.md.
+    model. See docs/reference/loading.md.
     """
     chosen = options_for("dcp_reader", {"to": "dcp"} | options, but=_CUTS)
     if not find_spec("torch"):

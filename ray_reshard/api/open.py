@@ -32,7 +32,7 @@ def open(
 
     `framework` is "np" for numpy arrays, or "pt" for torch tensors. The `options` are those of
     `convert` that shape tensors, such as `to`, `names`, `dtype`, `adapter` and `quantize`. With
-    degrees or a layout, `rank` says whose tensors are meant. See docs/loading.md.
+    degrees or a layout, `rank` says whose tensors are meant. See docs/reference/loading.md.
     """
     return OpenCheckpoint(src, options_for("open", options), framework, rank)
 

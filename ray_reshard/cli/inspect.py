@@ -145,7 +145,7 @@ def _show_norm(norm: "Normalisation") -> None:
 @click.command(cls=options.Command)
 @options.as_json
 def models_command(as_json: bool) -> None:
-    """List the families of models, and the frameworks that each works with."""
+    """List the families of models, and their frameworks."""
     with importing():
         from ray_reshard.api.models import models
 

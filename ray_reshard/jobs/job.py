@@ -1,6 +1,6 @@
 """The job file: its types, its variables, and every mistake that can be found before any work.
 
-docs/jobs.md describes each key.
+docs/reference/jobs.md describes each key.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""What one pass over a job did. docs/jobs.md describes each key."""
+"""What one pass over a job did. docs/reference/jobs.md describes each key."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass

@@ -1,7 +1,7 @@
 """Finding what differs between two rows of elements, and applying it again.
 
 Elements are unsigned integers that hold the bits of any dtype, and differences wrap around. So
-every bit comes back, also of a NaN or a signed zero. docs/deltas.md describes the layouts.
+every bit comes back, also of a NaN or a signed zero. docs/stored-formats.md describes the layouts.
 """
 
 from typing import Any

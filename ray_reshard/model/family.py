@@ -1,6 +1,6 @@
 """Families of models: the schema of their files, and finding and loading those.
 
-docs/presets.md describes each key.
+docs/reference/families.md describes each key.
 """
 
 import re
@@ -260,7 +260,7 @@ def required_family(
     raise error(
         f"{needed_by} needs the model's family, but {url} has {cause}. {way} A family of your "
         f"own is a YAML file for --model, such as '{example}' and the blocks "
-        f"that differ: see docs/presets.md. {otherwise}".rstrip()
+        f"that differ: see docs/reference/families.md. {otherwise}".rstrip()
     )
 
 

@@ -237,7 +237,7 @@ def class_like(entry: ModelType, architecture: str) -> str | None:
 
 
 Op = dict[str, Any]
-"""As in docs/transforms.md. A number that the config does not give is None."""
+"""As in docs/reference/layouts.md. A number that the config does not give is None."""
 
 _NAMES = ("from", "to", "match")
 

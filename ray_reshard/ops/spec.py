@@ -1,4 +1,4 @@
-"""The entries of a `transforms:` list, as types. docs/transforms.md describes each."""
+"""The entries of a `transforms:` list, as types. docs/reference/layouts.md describes each."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal

@@ -25,7 +25,7 @@ Kind = Literal["split", "all_gather", "all_to_all", "reshape", "send", "collect"
 
 @dataclass(frozen=True, slots=True)
 class CollectiveStep:
-    """What each of `groups` does; docs/redistribution.md defines the kinds.
+    """What each of `groups` does; docs/reference/plans.md defines the kinds.
 
     `slice_shape` is a rank's slice before the step and `result_shape` after it, or None where
     ranks differ. `bytes_per_rank` is the most that one rank receives.
@@ -189,6 +189,12 @@ class Redistribution:
 
 
 def redistribute(source: Distribution, target: Distribution, item_size: int) -> Redistribution:
+    """Find the steps between two cuts.
+
+    Both are brought to a common device matrix: 2x4 and 4x2 become 2x2x2. Then, until the cuts
+    agree, the first of these that is possible is done: split by a free axis, move an axis with an
+    all-to-all, or gather one. The result is the best of the routes tried, and no proven minimum.
+    """
     if len(target.rank) == 0:
         return Redistribution((), (), ())
     tilings = []

@@ -1,4 +1,4 @@
-"""The layout file, as types. docs/layouts.md describes each key."""
+"""The layout file, as types. docs/reference/layouts.md describes each key."""
 
 from typing import Annotated, Any
 

@@ -1,6 +1,6 @@
 """What ray-reshard keeps beside a target: the record of a run, and the receipt of a finished one.
 
-docs/guarantees.md describes both. They are as untrusted as the checkpoint.
+docs/stored-formats.md describes both. They are as untrusted as the checkpoint.
 """
 
 import re

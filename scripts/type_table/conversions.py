@@ -1,4 +1,4 @@
-"""What `save_pretrained` does to a model's tensors, in the words of docs/transforms.md."""
+"""What `save_pretrained` does to a model's tensors, in the words of docs/reference/layouts.md."""
 
 import copy
 from collections import defaultdict

@@ -69,6 +69,8 @@ def test_rounding_is_torchs(tmp_path, target):
     ties = torch.cat([(t.double()[1:] + t.double()[:-1]) / 2 for t in tensors.values()])
     for name, exact in (("fp32", ties.float()), ("fp64", ties)):
         tensors[name] = torch.stack([exact, exact.nextafter(exact * 2), exact.nextafter(exact / 2)])
+    for tensor in tensors.values():  # A value that overflows stops the run, as other tests show.
+        tensor[tensor.isfinite() & tensor.to(getattr(torch, target)).isinf()] = 0
     save_file(tensors, tmp_path / "source.safetensors")
     folder = Bench(tmp_path / "out").convert(tmp_path / "source.safetensors", dtype=target)
     for name, actual in load_file(folder / "model.safetensors").items():

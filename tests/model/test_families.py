@@ -127,9 +127,3 @@ def test_another_package_adds_a_family_a_block_and_a_framework(bench, installed,
     assert frameworks["acme"] == ["hf", "acme"]
     assert "acme" in frameworks["llama"]
     assert "acme" not in frameworks["mixtral"]
-
-
-def test_the_manuals_table_is_what_the_command_lists():
-    lines = run("models").stdout.partition("\n\n")[0].splitlines()
-    table = (ROOT / "docs/models.md").read_text().partition("```text\n")[2].partition("```")[0]
-    assert table.splitlines() == lines, "paste the output of 'ray-reshard models'"

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import ray_reshard
+from scripts import reference
 from tests.support import maxtext, models
 from tests.support.command import run
 from tests.support.deltas import save_slime_version, stepped
@@ -18,16 +19,18 @@ from tests.support.quantised import adapter_for
 from tests.support.shared import shared_path
 from tests.support.tensors import load_file, save_file
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted({*ROOT.glob("C*.md"), *ROOT.glob("docs/**/*.md")})]
 
 
 def blocks(language, starting):
-    """The tests that have a cluster run those that need one."""
+    """Return each example, with the output that follows it, unless it needs other programs."""
+    pattern = re.compile(f"```{language}\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.S)
     return [
-        pytest.param(text, id=f"{page.relative_to(ROOT)}-{number}")
+        pytest.param(*match.groups(), id=f"{page.relative_to(ROOT)}-{number}")
         for page in PAGES
-        for number, text in enumerate(examples(page, language))
-        if text.startswith(starting) and ON_A_CLUSTER not in text
+        for number, match in enumerate(pattern.finditer(page.read_text()))
+        if match[1].startswith(starting) and ON_A_CLUSTER not in match[1]
+        if page.name != "onward.md"
     ]
 
 
@@ -39,7 +42,27 @@ def save_model(path, tensors, config):
 def llama(path):
     """With the sizes of the reference checkpoints, and finite values."""
     tensors, config = models.llama(hidden=32, ffn=80)
-    save_model(path, {name: np.ones_like(array) for name, array in tensors.items()}, config)
+    draw = np.random.default_rng(0).standard_normal
+    weights = {name: (draw(a.shape) / 50).astype(a.dtype) for name, a in tensors.items()}
+    save_model(path, weights, config)
+
+
+def later(steps):
+    """That model after so many steps of training, each of which changes 1% of it."""
+
+    def make(path):
+        llama(path)
+        tensors = load_file(path / "model.safetensors")
+        for seed in range(steps):
+            tensors = stepped(tensors, seed)
+        save_file(path / "model.safetensors", tensors)
+
+    return make
+
+
+def job(path):
+    path.write_text(examples("docs/guides/jobs.md", "yaml")[0])
+    llama(Path("run/step_1000"))
 
 
 def experts():
@@ -112,7 +135,7 @@ def trainer(path):
 
 
 def first_layout_of_the_manual(path):
-    path.write_text(examples("docs/layouts.md", "yaml")[0])
+    path.write_text(examples("docs/reference/layouts.md", "yaml")[0])
 
 
 def bare_ranks(path):
@@ -130,13 +153,14 @@ def slime_versions(path):
         save_slime_version(path.parent, version, tensors, old)
 
 
-def reference(relative):
+def fixture(relative):
     return lambda path: path.symlink_to(shared_path(f"fixtures/{relative}"))
 
 
 STAND_INS = {
     **dict.fromkeys(["checkpoint", "base-model", "llama", "llama-70b", "Llama-3.1-8B"], llama),
-    **dict.fromkeys(["models/Llama-3.1-8B", "step_800", "step_900", "step_1000"], llama),
+    **{f"step_{800 + 100 * steps}": later(steps) for steps in range(3)},
+    "job.yaml": job,
     **dict.fromkeys(["my-adapter", "other-adapter"], adapter),
     **dict.fromkeys(["code-model", "math-model"], llama),
     "lora-run": adapted,
@@ -153,19 +177,19 @@ STAND_INS = {
     **dict.fromkeys(["Qwen3-30B-A3B", "models/Qwen3-30B-A3B"], mixture),
     **dict.fromkeys(["DeepSeek-V3", "models/DeepSeek-V3"], quantised),
     "checkpoint/step-1000": converted(to="torchtitan"),
-    "global_step_100/actor": reference("torch/verl_fsdp2_3ranks/src"),
-    "verl-run/global_step_100/actor": reference("torch/verl_fsdp2_3ranks/src"),
-    "deepspeed-run": reference("torch/deepspeed_zero3_3ranks/src"),
-    "megatron-run": reference("torch/megatron021_flat_pp2_ep2/src"),
+    "global_step_100/actor": fixture("torch/verl_fsdp2_3ranks/src"),
+    "verl-run/global_step_100/actor": fixture("torch/verl_fsdp2_3ranks/src"),
+    "deepspeed-run": fixture("torch/deepspeed_zero3_3ranks/src"),
+    "megatron-run": fixture("torch/megatron021_flat_pp2_ep2/src"),
     "runs/llama": converted(to="megatron", tp=2, pp=2),
     "runs/qwen3-moe": converted(mixture, to="megatron", ep=2),
-    "run/step_1000": reference("torch/dcp_fsdp2_3ranks_adamw/src"),
-    "run/step_100": reference("paddle/dcp_mesh2x2_pp_uneven/src"),
-    "run/engine": reference("paddle/static_mesh2x2_bf16/src"),
-    "next": reference("paddle/static_mesh2x2_bf16/src"),
-    "run/checkpoints": reference("mindspore/dp_mp_both_dims/src"),
-    "run/strategy.ckpt": reference("mindspore/dp_mp_both_dims/src/strategy.ckpt"),
-    "serve_strategy.ckpt": reference("mindspore/dp_mp_both_dims/src/strategy.ckpt"),
+    "run/step_1000": fixture("torch/dcp_fsdp2_3ranks_adamw/src"),
+    "run/step_100": fixture("paddle/dcp_mesh2x2_pp_uneven/src"),
+    "run/engine": fixture("paddle/static_mesh2x2_bf16/src"),
+    "next": fixture("paddle/static_mesh2x2_bf16/src"),
+    "run/checkpoints": fixture("mindspore/dp_mp_both_dims/src"),
+    "run/strategy.ckpt": fixture("mindspore/dp_mp_both_dims/src/strategy.ckpt"),
+    "serve_strategy.ckpt": fixture("mindspore/dp_mp_both_dims/src/strategy.ckpt"),
 }
 
 
@@ -177,38 +201,73 @@ def provide(arguments):
             STAND_INS[str(path)](path)
 
 
-@pytest.mark.parametrize("block", blocks("sh", "ray-reshard"))
-def test_commands_succeed(block, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def output_of(block):
+    """Run a block's commands in the current folder, which the output calls /data."""
+    lines = []
     for command, *arguments in commands(block):
         if command == "convert":
             # Lines that share a target are alternatives.
             shutil.rmtree(arguments[1], ignore_errors=True)
         provide(arguments[:1] + arguments[2:] if command == "convert" else arguments)
-        assert run(command, *arguments).stdout
+        result = run(command, *arguments)
+        assert result.stdout
+        lines += re.findall("(?m)^(?:Note|Warning): .*", result.stderr)
+        lines += result.stdout.splitlines()
+    return "".join(f"{line.rstrip()}\n" for line in lines).replace(str(Path.cwd()), "/data")
 
 
-@pytest.mark.parametrize("block", blocks("python", "import"))
-def test_python_examples_run(block, tmp_path, monkeypatch):
+def without_times(text):
+    return re.sub(r"in [\d.]+ s\b", "", text)
+
+
+@pytest.mark.parametrize(("block", "shown"), blocks("sh", "ray-reshard"))
+def test_commands_succeed_and_print_what_is_shown(block, shown, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    output = output_of(block)
+    assert shown is None or without_times(output) == without_times(shown)
+
+
+@pytest.mark.parametrize(("block", "shown"), blocks("python", "import"))
+def test_python_examples_run(block, shown, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     provide(["checkpoint"])
     names = {}
     exec(block, names)
     assert names.keys() & {"weights", "converter"}
+    assert capsys.readouterr().out == (shown or "")
+
+
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
 def test_links_lead_somewhere_and_the_readme_lists_every_page():
     linked = set()
     for page in PAGES:
-        for link in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
-            assert (page.parent / link).exists(), f"{page.name} links to {link}"
-            if page.name in ("README.md", "formats.md"):
-                linked.add((page.parent / link).resolve())
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text()):
+            target = (page.parent / path).resolve() if path else page
+            assert target.exists(), f"{page.name} links to {path}"
+            assert not anchor or anchor in anchors(target), f"{page.name}: {path}#{anchor}"
+            if page.name == "README.md":
+                linked.add(target)
     assert set(PAGES[1:]) <= linked
 
 
+def test_the_code_names_only_pages_that_exist():
+    files = [*ROOT.glob("ray_reshard/**/*.py"), *ROOT.glob("[ic][no]*/**/*.yaml")]
+    named = {path for file in files for path in re.findall(r"docs/\S+\.md", file.read_text())}
+    assert named
+    assert [path for path in named if not (ROOT / path).exists()] == []
+
+
+@pytest.mark.parametrize("page", reference.PAGES, ids=lambda page: page.name)
+def test_the_generated_tables_are_current(page):
+    assert page.read_text() == reference.renewed(page.read_text()), "run: make reference"
+
+
 def test_the_page_of_errors_quotes_real_messages(tmp_path):
-    page = (ROOT / "docs/errors.md").read_text()
+    page = (ROOT / "docs/guides/errors.md").read_text()
     code = "".join(file.read_text() for file in (ROOT / "ray_reshard").rglob("*.py"))
     code = re.sub(r'"\s+f?"', "", code)
     phrases = re.findall(r"^\| `(.+?)`", page, re.M)

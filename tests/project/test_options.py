@@ -1,8 +1,7 @@
-"""The commands, the Python calls, job files and the manual agree with the one declaration."""
+"""The commands, the Python calls and job files agree with the one declaration."""
 
 import inspect
 import json
-from pathlib import Path
 
 import msgspec
 import pytest
@@ -58,12 +57,3 @@ def test_a_job_takes_every_option():
         definitions["TargetSpec"]["properties"].keys() - {"path", "stats", "whole_every"}
         == DECLARED.keys()
     )
-
-
-def test_the_manual_has_every_option():
-    page = (Path(__file__).resolve().parents[2] / "docs/commands.md").read_text()
-    spellings = {
-        name: f"`{name}=" if option.flag is None else f"--{name.replace('_', '-')}"
-        for name, option in DECLARED.items()
-    }
-    assert [name for name, spelling in spellings.items() if spelling not in page] == []

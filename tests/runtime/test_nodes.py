@@ -84,7 +84,9 @@ def test_reading_commands_and_a_job(cluster, bench, tmp_path):
 
 def test_the_manuals_recipe(cluster, bench):
     spread(cluster, "step_900", bench.convert(bench.source(*MODEL), fsdp=4), [[0], [0], [1], [2]])
-    example = example_on_a_cluster("docs/nodes.md").replace("nodes:///scratch/", cluster.url(""))
+    example = example_on_a_cluster("docs/reference/clusters.md").replace(
+        "nodes:///scratch/", cluster.url("")
+    )
     example = example.replace("gpu1,gpu2,gpu3", "n0,n1,n2").replace("auto", cluster.address)
     for command in commands(example):
         cluster.python("-m", "ray_reshard", *command)

@@ -113,7 +113,9 @@ def test_a_cluster_writes_and_rebuilds_deltas_as_threads_do(cluster, tmp_path, m
 def test_the_manuals_recipe_for_a_cluster(cluster, tmp_path, s3):
     tensors, config = llama()
     s3.upload(Bench(tmp_path).source(tensors, config), "runs/llama/step_9000")
-    (command,) = commands(example_on_a_cluster("docs/recipes.md").replace("s3://", s3.url("")))
+    (command,) = commands(
+        example_on_a_cluster("docs/guides/clusters.md").replace("s3://", s3.url(""))
+    )
     run(*command, env={"RAY_ADDRESS": cluster.address})
     ray_reshard.convert(s3.url("serve/llama"), tmp_path / "back", to="hf")
     assert_same_bits(load_whole(tmp_path / "back"), tensors)

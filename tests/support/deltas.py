@@ -1,4 +1,4 @@
-"""Steps of a run, a reader of deltas that follows docs/deltas.md, and a writer of slime's."""
+"""Steps of a run, a reader of deltas that follows the manual, and a writer of slime's."""
 
 import json
 import zlib

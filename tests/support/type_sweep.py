@@ -28,6 +28,7 @@ import ray_reshard
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.dtypes import BY_NAME
 from ray_reshard.core.tensor import Tensor
+from ray_reshard.model.family import family_of
 from ray_reshard.model.table import find_type, type_names
 from ray_reshard.options import Options
 from ray_reshard.stages.checking import checked
@@ -80,6 +81,25 @@ def assert_same(actual, expected):
         assert torch.equal(actual[name], tensor), f"{name} differs"
 
 
+def assert_only_served(written, given):
+    """A config may gain the keys that its family says vLLM needs, and must not change otherwise."""
+    configs = (given, given.get("text_config"))
+    families = filter(None, map(family_of, configs))
+    needed = {part for family in families for key in family.serving for part in key.split(".")}
+
+    def compare(new, old):
+        assert old.keys() <= new.keys() <= old.keys() | needed
+        for key, value in old.items():
+            if isinstance(value, dict):
+                compare(new[key], value)
+            elif isinstance(value, list) and key in needed:
+                assert new[key][: len(value)] == value, key
+            else:
+                assert new[key] == value or (value is None and key in needed), key
+
+    compare(written, given)
+
+
 def check_type(model_type, folder):
     """Only the config is given, so all that is expected comes from the table."""
     model, choose = tiny_model(model_type), random.Random(model_type).choice
@@ -92,7 +112,8 @@ def check_type(model_type, folder):
     saved = saved_tensors(folder / "saved")
     saved = as_published(model_type, saved)
     assert_same(saved_tensors(folder / "hf"), saved)
-    assert json.loads((folder / "hf" / "config.json").read_text()) == json.loads(config.read_text())
+    written = json.loads((folder / "hf" / "config.json").read_text())
+    assert_only_served(written, json.loads(config.read_text()))
 
     ray_reshard.convert(folder / "saved", folder / "live", to="safetensors", names="state_dict")
     unsaved = model._keys_to_ignore_on_save or ()

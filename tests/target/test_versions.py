@@ -209,9 +209,3 @@ def test_endless_nesting(tmp_path, name):
     (source / name).write_text('{"values": ' + "[" * 100_000)
     layout = source / name if name.endswith("yaml") else None
     assert name in refusal(source, tmp_path, layout=layout)
-
-
-def test_the_docs_state_the_limits():
-    text = (Path(__file__).parents[2] / "docs/guarantees.md").read_text()
-    counts = ["HEADER_BYTES", "TENSORS", "PIECES", "RANKS", "FILES", "DIMENSIONS", "NESTING"]
-    assert all(f"| {getattr(limits, f'MAX_{name}'):,}" in text for name in counts)

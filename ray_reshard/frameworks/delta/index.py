@@ -1,4 +1,4 @@
-"""The two files that describe a delta, and where its base lies. docs/deltas.md has the format."""
+"""The two files that describe a delta and its base, as in docs/stored-formats.md."""
 
 import math
 import os
