@@ -45,7 +45,8 @@ test-versions: .venv-lowest/.ready .venv-newest/.ready tools
 # These start many groups of ranks, and are left to resume-sweep.
 RESUMING := tests/interop/test_muon.py tests/interop/test_megatron_fsdp.py
 
-test-interop: .venv-interop/.ready .venv-mindspore/.ready .venv-megatron/.ready .venv-vllm/.ready .venv-orbax/.ready bytecode tools
+test-interop: .venv-interop/.ready .venv-mindspore/.ready .venv-megatron/.ready .venv-vllm/.ready .venv-orbax/.ready \
+    .venv-llama-cpp/.ready .venv-sglang/.ready bytecode tools
 	.venv-interop/bin/python -m pytest tests/interop $(addprefix --ignore=,$(RESUMING)) $(ARGS)
 
 resume-sweep: .venv-interop/.ready .venv-megatron/.ready
@@ -150,6 +151,14 @@ TEST_TOOLS := hypothesis jsonschema psutil pytest pytest-timeout safetensors
 
 .venv-vllm/.ready: .venv-interop/.ready tests/interop/scripts/install_vllm.sh
 	tests/interop/scripts/install_vllm.sh
+	touch $@
+
+.venv-llama-cpp/.ready: .venv-interop/.ready tests/interop/scripts/install_llama_cpp.sh
+	tests/interop/scripts/install_llama_cpp.sh $(or $(CONDA),$(error llama.cpp needs micromamba, mamba or conda))
+	touch $@
+
+.venv-sglang/.ready: .venv-interop/.ready tests/interop/scripts/install_sglang.sh
+	tests/interop/scripts/install_sglang.sh
 	touch $@
 
 # Only verl's merger and slime's converter run here, on the torch of .venv-interop.
