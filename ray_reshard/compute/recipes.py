@@ -256,7 +256,7 @@ def _leaving(choice: Choice, names: list[str], cause: str) -> Choice:
         return choice
     result = choice.keeping(dict.fromkeys(names, cause))
     left = [name for name in choice.rounded if name in result.kept]
-    log.info("Left %s unquantised: %s.", some_names(left), cause)
+    log.warning("Left %s unquantised: %s.", some_names(left), cause)
     return result
 
 

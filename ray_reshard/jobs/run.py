@@ -279,10 +279,9 @@ class Runner:
 
 def _is_final(error: Exception) -> bool:
     """Whether a refusal follows from the step's files alone, so that only new ones can end it."""
-    may_pass = isinstance(error, IncompleteCheckpointError | BaseError)
-    return (
-        isinstance(error, DamagedCheckpointError | LayoutError | UnsupportedError) and not may_pass
-    )
+    if isinstance(error, IncompleteCheckpointError | BaseError):
+        return False
+    return isinstance(error, DamagedCheckpointError | LayoutError | UnsupportedError)
 
 
 def _shortened(report: Report) -> Report:

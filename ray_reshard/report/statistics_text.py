@@ -57,6 +57,7 @@ def jump_rows(stats: Stats) -> Rows:
             f"{jump.after / jump.before:.4g}x",
         )
         for jump in stats.jumps
+        if f"{jump.after:.6g}" != f"{jump.before:.6g}"
     ]
 
 

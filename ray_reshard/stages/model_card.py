@@ -1,6 +1,7 @@
 """The card of a merged or quantised model, which must say what the model was made from."""
 
 import logging
+import os
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -10,6 +11,7 @@ import yaml
 from ray_reshard.core.checkpoint import CARD, Checkpoint
 from ray_reshard.core.documents import load_yaml
 from ray_reshard.core.errors import DamagedCheckpointError
+from ray_reshard.discovery.file_kinds import likely_step
 from ray_reshard.options import Options
 from ray_reshard.stages.inputs import Inputs
 
@@ -20,6 +22,7 @@ _FRONT_MATTER = re.compile(
 )
 _NAME = r"[A-Za-z0-9][\w.-]*"
 _ON_THE_HUB = re.compile(rf"hf://({_NAME})/({_NAME})@|.*/models--({_NAME})--({_NAME})/snapshots/")
+_LOCAL = re.compile(r"(?i)(checkpoint|ckpt|model|out|output|result|run|save|weight)s?(_\w+)?/")
 # Scores and successors are those of the model that the card was written for.
 _OF_THE_SOURCE = ("base_model", "base_model_relation", "model-index", "new_version")
 _MADE_BY = {
@@ -115,6 +118,7 @@ def _first_name(texts: Iterable[object]) -> str | None:
         if isinstance(text, str):
             if name := _name_in_url(f"{text}/"):
                 return name
-            if re.fullmatch(rf"{_NAME}/{_NAME}", text):
+            is_path = _LOCAL.match(text) or likely_step(text.rpartition("/")[2]) is not None
+            if re.fullmatch(rf"{_NAME}/{_NAME}", text) and not (is_path or os.path.lexists(text)):
                 return text
     return None

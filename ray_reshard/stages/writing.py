@@ -15,7 +15,6 @@ from ray_reshard.core.omissions import TRAINERS_STATE, leave_out, leave_out_rout
 from ray_reshard.core.placement import Placement
 from ray_reshard.core.shard import FileImage, Shard
 from ray_reshard.core.units import KIB, format_size
-from ray_reshard.core.wrappers import is_training_state
 from ray_reshard.discovery.side_files import MAY_BE_TRAINED, NOT_THE_MODELS
 from ray_reshard.frameworks.framework import Writer
 from ray_reshard.frameworks.native import manifest, notes
@@ -60,7 +59,7 @@ def name_what_is_left_out(checkpoint: Checkpoint, writer: Writer) -> None:
     held.update(notes.noted_values(checkpoint, writer))
     values = [name for name in checkpoint.values | checkpoint.opaque if name not in held]
     reason = f"--to {writer.name} has no place for such values"
-    if writer.trains:
+    if writer.trains or (writer.sharded and not writer.takes_model):  # A run may go on from it.
         leave_out(values, reason)
     else:
         leave_out_routinely(values, reason, kind=TRAINERS_STATE)
@@ -68,9 +67,6 @@ def name_what_is_left_out(checkpoint: Checkpoint, writer: Writer) -> None:
     for name, reason in checkpoint.skipped.items():
         by_reason[reason].append(name)
     for reason, names in by_reason.items():
-        if not writer.trains and all(map(is_training_state, names)):
-            leave_out_routinely(names, reason, kind=TRAINERS_STATE)
-            continue
         level = logging.WARNING if reason.startswith(MAY_BE_TRAINED) else logging.INFO
         leave_out(names, reason, level=level, most=_MOST_FILES if reason == NOT_THE_MODELS else 5)
 

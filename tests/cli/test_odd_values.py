@@ -14,9 +14,9 @@ from ray_reshard.cli.main import program
 from tests.support.llama import save_llama
 
 ODD = [[], {}, "", None, 0, -1, True, 1.5, 10**30, "x", [[]], [None], [0], [""], {"": None}]
-FLAT_PRESET = Path(__file__).parents[1] / "data/version-1-presets/llama.yaml"
+FLAT_FAMILY = Path(__file__).parents[1] / "data/version-1-presets/llama.yaml"
 CUT = {"shape": ["heads * head", "hidden"], "cut": 0, "heads": "heads", "repeat": False}
-PRESET = {
+FAMILY = {
     **{"extends": "llama", "with": [], "config": None, "defaults": {}, "prefix": "model."},
     **{"base": "model.", "stored_fused": False, "keep_fp32": ["*.inv_freq"], "output_axis": 0},
     "sizes": {"heads": ["num_attention_heads"], "layers": "num_hidden_layers", "vocab": 64},
@@ -67,12 +67,12 @@ def variants(node):
 @pytest.mark.parametrize(
     ("option", "document", "every"),
     [
-        ("model", PRESET, 7),
-        ("model", yaml.safe_load(FLAT_PRESET.read_text()), 23),
+        ("model", FAMILY, 7),
+        ("model", yaml.safe_load(FLAT_FAMILY.read_text()), 23),
         ("layout", LAYOUT, 4),
     ],
 )
-def test_odd_values_in_a_preset_or_a_layout(tmp_path, option, document, every):
+def test_odd_values_in_a_family_or_a_layout(tmp_path, option, document, every):
     save_llama(tmp_path / "model")
     file = tmp_path / "file.yaml"
     options = {option: file} | ({"tp": 2, "pp": 2, "fuse": True} if option == "model" else {})
@@ -89,11 +89,11 @@ def test_odd_values_in_a_preset_or_a_layout(tmp_path, option, document, every):
 
 
 @pytest.mark.parametrize("text", ["sizes: {heads: []}", "stacks: {layer: {either: ['']}}"])
-def test_an_empty_value_in_a_preset_is_named(tmp_path, text):
+def test_an_empty_value_in_a_family_is_named(tmp_path, text):
     save_llama(tmp_path / "model")
-    (tmp_path / "preset.yaml").write_text(f"extends: llama\n{text}")
-    with pytest.raises(ray_reshard.ReshardError, match=r"preset\.yaml: .*formula"):
-        ray_reshard.plan(tmp_path / "model", tp=2, model=tmp_path / "preset.yaml")
+    (tmp_path / "family.yaml").write_text(f"extends: llama\n{text}")
+    with pytest.raises(ray_reshard.ReshardError, match=r"family\.yaml: .*formula"):
+        ray_reshard.plan(tmp_path / "model", tp=2, model=tmp_path / "family.yaml")
 
 
 def single_options():

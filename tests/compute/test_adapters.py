@@ -319,7 +319,7 @@ def test_no_file_of_weights_beside_an_adapter_goes_unnoticed(bench, tmp_path, ca
     result = bench.whole(source, adapter=adapter)
     assert_close(result, with_adapter(tensors, adapter) | {NORM: tensors[NORM] + 1})
     for name in ("ema", "model", "tower/model"):
-        assert f"Left out {adapter}/{name}.safetensors" in caplog.text
+        assert f"Left out '{adapter}/{name}.safetensors'" in caplog.text
 
 
 @pytest.mark.parametrize("options", [{"merge_lora": True}, {"to": "peft"}])

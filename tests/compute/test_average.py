@@ -47,6 +47,8 @@ def test_plan_and_load_take_several_sources(bench, tmp_path):
 
 
 def test_integers_must_agree_and_the_state_of_training_is_left_out(bench, tmp_path, caplog):
+    caplog.set_level("DEBUG", "ray_reshard")
+
     def source(step, last):
         state = {
             "w.exp_avg": np.full(3, step, "f4"),

@@ -187,10 +187,12 @@ def test_the_error_of_a_large_weight_is_true_also_with_an_outlying_row(
     assert report.relative_errors["w.weight"] == pytest.approx(error, rel=0.01)
 
 
-def test_the_command_names_the_worst_errors(bench, tmp_path):
-    result = run("convert", bench.source(*floats()), tmp_path / "out", "--quantize", "int8")
+def test_the_command_names_the_worst_error(bench, tmp_path):
+    source = bench.source(*floats())
+    result = run("convert", source, tmp_path / "out", "--quantize", "int8")
+    errors = ray_reshard.convert(source, tmp_path / "again", quantize="int8").relative_errors
     assert "Quantised 14 weights" in result.stdout
-    assert result.stdout.count("_proj.weight") == 5
+    assert f"The worst is {max(errors, key=errors.get)}," in result.stdout
 
 
 def test_what_cannot_be_done_is_refused(bench):

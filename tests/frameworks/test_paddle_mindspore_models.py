@@ -11,7 +11,7 @@ from tests.support.tensors import assert_same_bits, save_file
 @pytest.mark.parametrize("to", ["mindspore", "paddle", "paddle-static"])
 @pytest.mark.parametrize("degrees", [{"tp": 2, "pp": 2}, {"tp": 8}, {"fsdp": 4}])
 @pytest.mark.parametrize("tied", [False, True])
-def test_a_preset_at_given_degrees_goes_there_and_back(to, degrees, tied, tmp_path):
+def test_a_family_at_given_degrees_goes_there_and_back(to, degrees, tied, tmp_path):
     source = tmp_path / "llama"
     tensors = save_llama(source)
     if tied:

@@ -205,7 +205,7 @@ def test_state_that_could_be_kept_is_dropped_when_asked_in_one_line(tmp_path, ca
     assert_same_bits(ray_reshard.load(tmp_path / "out"), named_model())
     assert not ray_reshard.inspect(tmp_path / "out").values
     (line,) = caplog.messages
-    assert line.endswith(f"the optimizer's state: {3 * len(MODEL)} tensors and 5 settings.")
+    assert f"the optimizer's state ({3 * len(MODEL) + 5} items)" in line
 
 
 def named_model():

@@ -39,6 +39,7 @@ def test_one_release_becomes_another(bench):
 
 
 def test_training_state_and_buffers_are_named_as_they_are_left_out(bench, caplog):
+    caplog.set_level("DEBUG", "ray_reshard")
     tensors, config = llama()
     saved = titan(bench, (tensors, config), "torchtitan")
     for name, weight in list(saved.items()):

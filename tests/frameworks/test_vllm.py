@@ -110,7 +110,7 @@ def test_what_is_not_confirmed_points_to_hf(bench, model, options):
         bench.convert(bench.source(*model), **{"to": "vllm"} | options)
 
 
-def test_a_tied_model_gets_its_embedding_back_under_a_preset(bench):
+def test_a_tied_model_gets_its_embedding_back_under_a_family(bench):
     tensors, config = llama(tied=True)
     folder = bench.convert(bench.source(tensors, config), to="vllm", tp=4)
     assert_same_bits(bench.whole(bench.convert(folder, tp=2, fuse=False)), tensors)

@@ -29,8 +29,9 @@ def values_of(source, tmp_path):
 def test_each_plain_value_is_either_kept_or_named(to, kept, tmp_path, caplog):
     values = NUMBERS | OTHER_VALUES
     source = save(tmp_path / "state.pt", {"w": W} | values)
-    ray_reshard.convert(source, tmp_path / "out", to=to, fsdp=2)
-    assert [name for name in values if repr(name) not in caplog.text] == kept
+    (named,) = ray_reshard.convert(source, tmp_path / "out", to=to, fsdp=2).left_out.values()
+    assert [name for name in values if name not in named] == kept
+    assert repr(named[0]) in caplog.text
     found = values_of(tmp_path / "out", tmp_path)
     assert {n: repr(value) for n, value in found.items()} == {n: repr(values[n]) for n in kept}
 

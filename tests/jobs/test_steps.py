@@ -1,12 +1,15 @@
 import json
 import shutil
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
 
 import ray_reshard
 from ray_reshard.core.errors import UsageError
-from ray_reshard.jobs.run import run
+from ray_reshard.jobs.job import read_job
+from ray_reshard.jobs.run import Runner, run
+from ray_reshard.target.conversion import run_conversion
 from tests.support.jobs import save_steps, save_trained_llama, statuses, weights_at, write_job
 from tests.support.llama import files_of
 from tests.support.outcomes import layout_file
@@ -283,3 +286,23 @@ def test_a_large_step_that_was_only_touched_is_read_again_once(tmp_path, monkeyp
         monkeypatch.setattr("ray_reshard.target.earlier_runs._CONFIRMED", set())  # A new process.
         assert statuses(run(job)) == [(1, "skipped")]
     assert caplog.text.count("Reading the source") == 1
+
+
+def test_a_watcher_tries_a_refused_step_again_only_when_it_has_changed(tmp_path, monkeypatch):
+    save_steps(tmp_path, 1)
+    job, attempts = write_job(tmp_path, targets=[{"path": "out/{step}", "tp": 2}]), []
+
+    def counting(*arguments, **options):
+        attempts.append(arguments)
+        return run_conversion(*arguments, **options)
+
+    monkeypatch.setattr("ray_reshard.jobs.run.run_conversion", counting)
+    with ExitStack() as stack:
+        runner = Runner(read_job(job), stack)
+        for _ in range(3):
+            runner.make_pass()
+            assert statuses(runner.report()) == [(1, "failed")]
+        assert len(attempts) == 1
+        save_trained_llama(tmp_path / "runs/step_1")
+        runner.make_pass()
+        assert statuses(runner.report()) == [(1, "converted")]

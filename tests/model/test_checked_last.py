@@ -67,7 +67,7 @@ def test_a_quantised_text_model_keeps_its_settings_inside_a_composite(bench, mod
 
 @pytest.mark.parametrize("options", [{"to": "dcp", "names": "state_dict"}, {"to": "deepspeed"}])
 def test_packed_experts_are_not_stacked_for_a_live_model(bench, model, options):
-    rounded = bench.convert(model("mixtral"), to="hf", quantize="int4")
+    rounded = bench.convert(model("mixtral"), to="hf", quantize="nvfp4")
     with pytest.raises(ReshardError, match=r"packed.*--dequantize"):
         bench.convert(rounded, **options)
 

@@ -155,6 +155,6 @@ def test_an_unknown_family_is_told_which_has_its_tensors(bench, model, alike):
 def test_reading_an_unknown_family_does_not_advise_the_target_that_just_failed(bench, to):
     tensors, config = llama()
     source = bench.source(tensors, config | {"model_type": "alpaca"})
-    with pytest.raises(ReshardError, match="needs a preset") as refusal:
+    with pytest.raises(ReshardError, match="needs the model's family") as refusal:
         bench.convert(bench.convert(source, to=to, model="llama"), to="hf")
     assert "--to hf" not in str(refusal.value)

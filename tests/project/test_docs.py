@@ -52,12 +52,20 @@ def later(steps):
 
     def make(path):
         llama(path)
-        tensors = load_file(path / "model.safetensors")
+        tensors = dict(sorted(load_file(path / "model.safetensors").items()))
         for seed in range(steps):
             tensors = stepped(tensors, seed)
         save_file(path / "model.safetensors", tensors)
 
     return make
+
+
+def diverged(path):
+    for step, factor in ((800, 1), (900, 40), (1000, np.nan)):
+        later(step // 100 - 8)(path / f"step_{step}")
+        tensors = load_file(file := path / f"step_{step}/model.safetensors")
+        tensors["model.layers.1.mlp.up_proj.weight"][0] *= factor
+        save_file(file, tensors)
 
 
 def job(path):
@@ -161,6 +169,7 @@ STAND_INS = {
     **dict.fromkeys(["checkpoint", "base-model", "llama", "llama-70b", "Llama-3.1-8B"], llama),
     **{f"step_{800 + 100 * steps}": later(steps) for steps in range(3)},
     "job.yaml": job,
+    "diverged-run": diverged,
     **dict.fromkeys(["my-adapter", "other-adapter"], adapter),
     **dict.fromkeys(["code-model", "math-model"], llama),
     "lora-run": adapted,
@@ -209,7 +218,7 @@ def output_of(block):
             # Lines that share a target are alternatives.
             shutil.rmtree(arguments[1], ignore_errors=True)
         provide(arguments[:1] + arguments[2:] if command == "convert" else arguments)
-        result = run(command, *arguments)
+        result = run(command, *arguments, status=int("diverged-run" in arguments))
         assert result.stdout
         lines += re.findall("(?m)^(?:Note|Warning): .*", result.stderr)
         lines += result.stdout.splitlines()

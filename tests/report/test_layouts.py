@@ -91,7 +91,7 @@ def test_the_command_lists_choices_reasons_and_norm_strategies(tmp_path):
     assert "no shape" in run("layouts", src, "--devices=4", "--norm-input=2x6", status=2).stderr
 
 
-def test_without_a_preset_fsdp_works_and_a_layout_declares_the_norms(tmp_path):
+def test_without_a_family_fsdp_works_and_a_layout_declares_the_norms(tmp_path):
     tensors = {"ln.g": random_bits((6, 8)), "ln.b": random_bits((8,)), "step": random_bits(())}
     src = save_file(tmp_path / "model.safetensors", tensors)
     norms = [{"gamma": "*.g", "beta": "*.b"}]
@@ -99,7 +99,7 @@ def test_without_a_preset_fsdp_works_and_a_layout_declares_the_norms(tmp_path):
     found = ray_reshard.layouts(src, devices=4, layout=layout, norm_input=(1, 6, 8))
     (choice,) = found.workable
     assert (choice.fsdp, choice.bytes_per_rank, choice.least_bytes_per_rank) == (4, 76, 12)
-    assert all("needs a preset" in refusal.reason for refusal in found.refused)
+    assert all("needs the model's family" in refusal.reason for refusal in found.refused)
     cuts = [(s.gamma_cuts, s.beta_cuts) for s in found.norms[0].strategies]
     assert cuts == [((1, 1), (1,)), ((2, 1), (1,))]
     (norm,) = ray_reshard.layouts(src, devices=4, layout=layout, norm_input=(1, 6, 9)).norms
@@ -131,7 +131,7 @@ def test_a_layout_file_that_cuts_a_norm_is_refused_before_anything_is_written(tm
         ({"devices": 2, "norm_input": [2, 0]}, "positive lengths"),
         ({"devices": 2, "norm_input": [2, 8]}, "needs a normalisation"),
         ({"devices": 2, "layout": {}}, "Add --norm-input"),
-        ({"devices": 2, "model": "lama"}, "no preset"),
+        ({"devices": 2, "model": "lama"}, "no family"),
     ],
 )
 def test_wrong_options_are_named(tmp_path, options, problem):

@@ -98,7 +98,7 @@ def test_an_expert_tensor_that_falls_to_the_last_rule(bench, model, name):
         )
 
 
-def test_an_expert_tensor_unknown_to_a_named_preset(bench):
+def test_an_expert_tensor_unknown_to_a_named_family(bench):
     tensors, _ = mixture()
     source = bench.source(tensors | arrays({"model.layers.0.mlp.experts.3.side.weight": (6, 16)}))
     with pytest.raises(LayoutError, match=r"experts\.3\.side\.weight.* is unknown"):

@@ -38,7 +38,7 @@ def named(spelling, tensors):
 @pytest.mark.parametrize(
     "options",
     [{"tp": 4, "pp": 2, "fsdp": 2, "fuse": True}, {"layout": LAYOUT}],
-    ids=["preset", "file"],
+    ids=["family", "file"],
 )
 def test_moments_are_placed_as_weights_would_be(bench, weight, moment, options):
     weights, config = llama(tied="tp" in options)

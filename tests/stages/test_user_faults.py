@@ -132,7 +132,7 @@ def test_local_experts_are_not_taken_for_replicas(bench, with_config):
 
 
 @pytest.mark.parametrize("options", [{"ep": 4}, {"tp": 2}, {"to": "hf"}])
-def test_an_expert_tensor_that_the_preset_does_not_know(bench, options):
+def test_an_expert_tensor_that_the_family_does_not_know(bench, options):
     tensors, config = mixture()
     tensors |= arrays({"model.layers.0.mlp.experts.3.side_proj.weight": (6, 16)})
     with pytest.raises(LayoutError, match=r"experts\.3\.side_proj\.weight.* is unknown"):

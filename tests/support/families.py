@@ -1,4 +1,4 @@
-"""Tiny models of every family with a preset, made by transformers."""
+"""Tiny models of every family, made by transformers."""
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM

@@ -82,6 +82,7 @@ class Proxy(socketserver.ThreadingTCPServer):
         self.server_port, self.requests = server_port, []
         self.delay, self.rate, self.fault = 0, None, lambda request: None
         self.ended = threading.Event()
+        self.under_way = set()
         self._lock, self._free_at = threading.Lock(), 0
 
     @property
@@ -129,9 +130,16 @@ class _Connection(socketserver.StreamRequestHandler):
         with suppress(OSError), socket.create_connection(address) as self.upstream:
             self.upstream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             with self.upstream.makefile("rb") as self.answers:
-                while self.exchange():
+                while self.rfile.peek(1) and self.counted_exchange():
                     pass
         self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
+    def counted_exchange(self):
+        self.server.under_way.add(self)
+        try:
+            return self.exchange()
+        finally:
+            self.server.under_way.discard(self)
 
     def exchange(self):
         head, (method, target, _), headers = _read_head(self.rfile)

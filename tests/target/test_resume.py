@@ -4,7 +4,7 @@ import json
 import os
 import signal
 import subprocess
-import time
+from datetime import timedelta
 
 import numpy as np
 import pytest
@@ -81,7 +81,13 @@ def test_clean_aborts_our_uploads_and_no_one_elses(small, s3, proxy, moment):
         s3.fs.call_s3("create_multipart_upload", Bucket=s3.name, Key=key)
     theirs = open_uploads(s3)
     s3.fs.pipe_file(s3.url("out/notes.txt"), b"mine")
-    time.sleep(1.1)  # S3 tells the time of an object in whole seconds.
+    made = s3.fs.modified(s3.url("out/notes.txt"))
+
+    def is_a_later_second():
+        s3.fs.pipe_file(s3.url("clock"), b"")
+        return s3.fs.modified(s3.url("clock"), refresh=True) >= made + timedelta(seconds=1)
+
+    wait_for(is_a_later_second)  # S3 tells the time of an object in whole seconds.
 
     def fault(request):
         if moment in request.target:
@@ -92,7 +98,7 @@ def test_clean_aborts_our_uploads_and_no_one_elses(small, s3, proxy, moment):
     assert driver.result() is None
     proxy.fault = lambda request: None
     wait_for(lambda: len(open_uploads(s3)) > len(theirs))
-    time.sleep(0.2)  # Other requests of the dead run may still be on their way.
+    wait_for(lambda: not proxy.under_way)  # Other requests of the dead run may be on their way.
     assert ray_reshard.clean(s3.url("out"))
     assert open_uploads(s3) == theirs
     assert keys_of(s3, "out") == {"notes.txt": b"mine"}
@@ -102,7 +108,7 @@ def test_clean_aborts_our_uploads_and_no_one_elses(small, s3, proxy, moment):
 def test_a_signal_ends_with_one_line_and_a_journal(tmp_path, large, s3, proxy, number):
     def fault(request):
         if request.is_part and request.sent > MIB and len(large_parts(proxy)) == 3:
-            time.sleep(0.3)  # For the driver to hear of the parts before this one.
+            wait_for(lambda: journalled_parts(s3) >= 2)
             process.send_signal(number)
 
     proxy.fault = fault

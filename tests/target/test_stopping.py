@@ -84,25 +84,26 @@ def test_ctrl_c_ends_the_python_call_too(small, s3, proxy):
 
 
 STUCK = """
-import sys, time
+import sys, threading
 from ray_reshard.cli import interrupts
 interrupts._GRACE_SECONDS = float(sys.argv[1])
 interrupts.install()
 while True:
     try:
         print("stuck", file=sys.stderr, flush=True)
-        time.sleep(600)
+        threading.Event().wait()
     except KeyboardInterrupt:
-        time.sleep(0.5)
+        pass
 """
 
 
 @pytest.mark.parametrize(("grace", "signals"), [(0.1, 1), (600, 2)])
 def test_time_or_a_second_signal_ends_what_does_not_unwind(grace, signals):
     with started(sys.executable, "-c", STUCK, grace) as (process, _):
-        for _ in range(signals):
-            assert process.stderr.readline() == "stuck\n"
-            process.send_signal(signal.SIGINT)
+        assert process.stderr.readline() == "stuck\n"
+        process.send_signal(signal.SIGINT)
+        if signals > 1:  # One that comes at once is taken for an echo of the first.
+            wait_for(lambda: process.send_signal(signal.SIGINT) or process.poll() is not None)
         assert (last_words(process)[-1], process.returncode) == ("Error: Interrupted.", 1)
 
 

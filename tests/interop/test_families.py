@@ -1,4 +1,4 @@
-"""Every preset against a model that transformers saved, and --dtype against torch."""
+"""Every family against a model that transformers saved, and --dtype against torch."""
 
 import pytest
 import torch
@@ -38,7 +38,7 @@ def test_a_trainers_state_dict_becomes_what_transformers_saves(tmp_path, family)
     assert_same_bits(load_whole(merged), load_whole(tmp_path / "saved"))
 
 
-def test_a_family_with_no_preset_passes_through(tmp_path):
+def test_a_type_with_no_family_passes_through(tmp_path):
     config = AutoConfig.for_model(
         "olmo", vocab_size=101, hidden_size=32, intermediate_size=48, num_hidden_layers=1
     )

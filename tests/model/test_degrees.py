@@ -1,4 +1,4 @@
-"""Degrees, --to hf, preset files and selection."""
+"""Degrees, --to hf, family files and selection."""
 
 import json
 
@@ -27,7 +27,7 @@ def test_every_rank_of_a_three_axis_mesh(bench):
         assert_same_bits(ranks[number], expected)
 
 
-def test_fsdp_needs_no_preset(bench):
+def test_fsdp_needs_no_family(bench):
     tensors = arrays({"anything": (2, 3), "scalar": ()})
     for number, rank in enumerate(bench.ranks(bench.source(tensors), fsdp=4)):
         assert_same_bits(rank, tensors | {"anything": tensors["anything"][number : number + 1]})
@@ -53,7 +53,7 @@ def test_experts_are_dealt_out_under_their_global_numbers(bench):
         (mixture(6), {"ep": 4}, "--ep can be 1, 2, 3, 6"),
         ((llama()[0], None), {"tp": 2}, "no config.json"),
         ((llama()[0], None), {"tp": 2, "model": "llama"}, "--config"),
-        (llama(), {"tp": 2, "model": "alpaca"}, "no preset.*mixtral"),
+        (llama(), {"tp": 2, "model": "alpaca"}, "no family.*mixtral"),
         ((llama()[0], {"model_type": "bert"}), {"fuse": True}, "model_type 'bert'"),
         (llama(), {"to": "hf", "fuse": True}, "Drop --fuse"),
     ],
@@ -79,7 +79,7 @@ def test_shapes_that_contradict_the_config(bench, options, change, message):
         bench.convert(bench.source(tensors, config | change), **options)
 
 
-def test_block_scales_under_a_preset(bench):
+def test_block_scales_under_a_family(bench):
     tensors, config = llama(layers=1, heads=4, kv_heads=2)
     config["quantization_config"] = {"weight_block_size": [4, 4]}
     for name in [name for name in tensors if "_proj" in name]:
@@ -108,6 +108,7 @@ def test_layers_for_multi_token_prediction_go_to_the_last_stage(bench):
 @pytest.mark.parametrize("model_type", ["llama", "unheard_of"])
 @pytest.mark.parametrize("wrapper", ["", "model.", "module._orig_mod.", "model.module."])
 def test_hf_has_the_weights_alone_and_unwrapped(bench, caplog, model_type, wrapper):
+    caplog.set_level("DEBUG", "ray_reshard")
     tensors, config = llama()
     wrapped = {
         wrapper + name.replace(".mlp.", "._checkpoint_wrapped_module.mlp."): array
@@ -116,8 +117,8 @@ def test_hf_has_the_weights_alone_and_unwrapped(bench, caplog, model_type, wrapp
     wrapped |= arrays({"optim.state.model.norm.weight.exp_avg": (16,), "rng_state": (9,)})
     source = bench.source(wrapped, config | {"model_type": model_type})
     assert_same_bits(bench.whole(source, to="hf"), tensors)
-    assert "Left out 'optim.state.model.norm.weight.exp_avg'" in caplog.text
-    assert "'rng_state'" in caplog.text
+    assert "optim.state.model.norm.weight.exp_avg" in caplog.text
+    assert "rng_state" in caplog.text
 
 
 def test_the_model_prefix_of_a_tied_model_is_no_wrapper(bench):
@@ -149,10 +150,10 @@ def test_packed_experts_are_written_one_by_one(bench):
     assert_same_bits(bench.whole(source), packed)
 
 
-def test_a_preset_file_extends_another(bench):
+def test_a_family_file_extends_another(bench):
     tensors, config = llama(layers=1)
     (extra,) = arrays({"extra": (16, 6)}).values()
-    preset = bench.file(
+    family = bench.file(
         extends="llama",
         layer={"mlp.side.weight": {"shape": [6, "hidden"], "cut": 0}},
         transforms=[
@@ -160,7 +161,7 @@ def test_a_preset_file_extends_another(bench):
             {"op": "transpose", "match": "*.side.weight"},
         ],
     )
-    ranks = bench.ranks(bench.source(tensors | {"side": extra}, config), tp=2, model=preset)
+    ranks = bench.ranks(bench.source(tensors | {"side": extra}, config), tp=2, model=family)
     assert ranks[1]["model.layers.0.mlp.side.weight"].tobytes() == extra.T[3:].tobytes()
     with pytest.raises(LayoutError, match="unknown field `cuts`"):
         bench.convert(
