@@ -69,6 +69,7 @@ def convert_command(as_json: bool, **arguments: Any) -> None:
 
 
 def show(report: "Report", *, as_json: bool, sources: int = 1) -> None:
+    from ray_reshard.core.training import AS_ASKED
     from ray_reshard.frameworks.registry import writer_named
 
     if as_json:
@@ -80,10 +81,10 @@ def show(report: "Report", *, as_json: bool, sources: int = 1) -> None:
     else:
         others = f" and {counted(sources - 1, 'other source')}" * (sources > 1)
         echo(f"Read {report.source} ({report.source_format}){others}.")
+        ranks = f" for {report.ranks:,} ranks" * (report.ranks > 1)
         echo(
-            f"Wrote {counted(report.tensors, 'tensor')} for {counted(report.ranks, 'rank')} to "
-            f"{report.target} as {report.format}: {format_size(report.bytes_written)} in "
-            f"{report.seconds:.1f} s."
+            f"Wrote {counted(report.tensors, 'tensor')}{ranks} to {report.target} as "
+            f"{report.format}: {format_size(report.bytes_written)} in {report.seconds:.1f} s."
         )
     for node, files in report.nodes.items():
         echo(f"{node}: {some_names(files, most=8) or 'only what every node has'}")
@@ -98,7 +99,7 @@ def show(report: "Report", *, as_json: bool, sources: int = 1) -> None:
     if report.quantization:
         echo(f"It can be served at {_degrees(report.quantization)}.")
     losses = [*report.optimizer.differences]
-    if report.optimizer.reason and writer.trains:
+    if report.optimizer.reason not in (None, AS_ASKED) and writer.trains:
         losses.insert(0, f"The optimizer's state is lost: {report.optimizer.reason}.")
     if losses:
         echo(" ".join(losses))

@@ -123,7 +123,7 @@ def _show_choices(found: "Layouts") -> None:
     if found.refused:
         echo("\nRefused:")
     for reason, count in Counter(refusal.reason for refusal in found.refused).items():
-        echo(f"  {reason} ({counted(count, 'choice')})")
+        echo(f"  {reason} ({count} of the combinations)")
 
 
 def _show_norm(norm: "Normalisation") -> None:

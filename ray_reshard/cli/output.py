@@ -43,7 +43,7 @@ class MessageHandler(logging.Handler):
         self._shown: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
-        message = record.getMessage()
+        message = record.getMessage() + getattr(record, "hint", "")
         if message not in self._shown:
             self._shown.add(message)
             label = "Note" if record.levelno < logging.WARNING else record.levelname.capitalize()

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 _FP8 = BY_NAME["float8_e4m3fn"]
 _GROUPS = (128, 64, 32)
 """Those of int4 that the servers' kernels take."""
+_DOWN = re.compile(r"\.(down_proj|w2)\.weight$")
 _FITTING_ANY_SHAPE = ("fp8-channel", "int8")
 _OTHERS = (*_FITTING_ANY_SHAPE, "fp8", "int4", "mxfp4", "nvfp4")
 
@@ -142,9 +143,8 @@ def _require_whole_blocks(choice: Choice) -> None:
         for name, rows in leading:
             if rows is None or rows % USUAL_BLOCK[0]:
                 cause = (
-                    "a server joins branches under one grid of scales, and "
-                    f"{name!r} has one of {rows or 'an unknown number of'} rows, where blocks "
-                    f"have {USUAL_BLOCK[0]}"
+                    f"a server fuses layers, so each needs a multiple of {USUAL_BLOCK[0]} rows, "
+                    f"and {name!r} has {rows or 'an unknown number'}"
                 )
                 more = ", or leave such modules out with --skip-quantize"
                 raise _refusal(choice, "fp8", cause, _FITTING_ANY_SHAPE, more)
@@ -215,13 +215,13 @@ def _compressed_form(
         return bytewise(_FP8, by_row), "float-quantized", stated
     if name == "int8":
         stated = {"num_bits": 8, "type": "int", "strategy": "channel"}
-        if choice.has_experts:  # transformers joins experts only from packed integers.
-            return (
-                compressed_tensors.packed_integers(8, by_row.per, dtype),
-                "pack-quantized",
-                stated,
-            )
-        return bytewise(INT8, by_row), "int-quantized", stated
+        if not choice.has_experts:
+            return bytewise(INT8, by_row), "int-quantized", stated
+        per = by_row.per
+        if group := _int8_group(choice):
+            per, stated = (1, group), stated | {"strategy": "group", "group_size": group}
+        # transformers joins experts only from packed integers.
+        return compressed_tensors.packed_integers(8, per, dtype), "pack-quantized", stated
     if name == "int4":
         group = _int4_group(choice, group_size)
         stated = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": group}
@@ -231,6 +231,22 @@ def _compressed_form(
         return fp4.MXFP4, "mxfp4-pack-quantized", stated | {"scale_dtype": "torch.uint8"}
     stated = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
     return fp4.NVFP4, "nvfp4-pack-quantized", stated | {"scale_dtype": "torch.float8_e4m3fn"}
+
+
+def _int8_group(choice: Choice) -> int | None:
+    """Only Marlin's kernel takes experts with a scale for each row, and only in whole tiles.
+
+    A model that is narrower than one tile is a toy, and is left so.
+    """
+    tensors, tile = choice.weights.checkpoint.tensors, _GROUPS[0]
+    experts = (name for name in choice.rounded if name in choice.experts)
+    inputs = next((tensors[n].shape[1] for n in experts if not _DOWN.search(n)), tile)
+    if inputs < tile or inputs % tile == 0:
+        return None
+    if inputs % _GROUPS[-1]:
+        cause = f"its experts have {inputs} inputs, which are no groups of {_GROUPS[-1]}"
+        raise _refusal(choice, "int8", cause, _FITTING_ANY_SHAPE)
+    return _int4_group(choice, None)
 
 
 def _int4_group(choice: Choice, given: int | None) -> int:

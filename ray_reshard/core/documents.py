@@ -68,4 +68,6 @@ def load_yaml(data: bytes, url: str, error_type: type[ReshardError]) -> Any:
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         problem = " ".join(str(error).replace('in "<file>", ', "at ").split())
         advice = ". Put quotes round text that begins with *." if "an alias" in problem else ""
+        if "flow mapping" in problem:
+            advice = ". Inside {...}, put quotes round text that has braces, such as {step}."
         raise error_type(f"{url} is not valid YAML: {problem}{advice}") from None

@@ -26,11 +26,22 @@ class Omissions:
 _current: ContextVar[Omissions | None] = ContextVar("omissions", default=None)
 
 
+_ROUTINE_KINDS: dict[str, str] = {}
+
+
+def routine(reason: str, kind: str = TRAINERS_STATE) -> str:
+    """Declare a reason for which `leave_out` only counts the names."""
+    _ROUTINE_KINDS[reason] = kind
+    return reason
+
+
 def leave_out(
     names: Collection[str], reason: str, *, level: int = logging.INFO, most: int = 5
 ) -> None:
     """Say at once that these tensors, values or files are not in the target."""
-    if names:
+    if kind := _ROUTINE_KINDS.get(reason):
+        leave_out_routinely(names, reason, kind=kind)
+    elif names:
         log.log(level, "Left out %s: %s.", some_names(names, most), reason)
         if omissions := _current.get():
             omissions.names.setdefault(reason, []).extend(names)
@@ -54,7 +65,7 @@ def recorded() -> Iterator[Omissions]:
     if omissions.routine:
         kinds = [f"{kind} ({counted(count, 'item')})" for kind, count in omissions.routine.items()]
         listed = " and ".join(filter(None, [", ".join(kinds[:-1]), kinds[-1]]))
-        log.info("Left out %s. --verbose names them.", listed)
+        log.info("Left out %s.", listed, extra={"hint": " --verbose gives the names."})
     if log.isEnabledFor(logging.DEBUG):
         for reason, names in omissions.names.items():
             log.debug("Left out, as %s:\n  %s", reason, "\n  ".join(names))

@@ -136,14 +136,14 @@ def count_in(value: Any) -> int | None:
     return int(value) if is_count else None
 
 
-def state_would_be_lost(
-    url: str, reason: str, *, is_unread: bool = False, is_incomplete: bool = False
-) -> ReshardError:
+AS_ASKED = "the options leave it out"
+
+
+def state_would_be_lost(url: str, reason: str, *, is_incomplete: bool = False) -> ReshardError:
     """Return the refusal of a training target. A job waits for a source that is incomplete."""
     return (IncompleteCheckpointError if is_incomplete else UnsupportedError)(
         f"The target would lose the optimizer's state of {url}: {reason}. To convert the weights "
-        "alone, and train on with a new optimizer, add --drop-optimizer"
-        + (" or --exclude 'optimizer.*'." if is_unread else ".")
+        "alone, and train on with a new optimizer, add --drop-optimizer."
     )
 
 

@@ -59,9 +59,9 @@ def by_step(url: str, steps: Mapping[str, int | None]) -> dict[int, list[str]]:
 def saved_in(folder: Folder) -> dict[int, list[str]]:
     """Return the subfolders that are steps, up to the one that a tracker names as finished."""
     names = folder.folders
-    # Plain numbers are Orbax's steps, or else they may be ranks.
+    # Plain numbers are Orbax's steps or a job's, or else they may be ranks.
     if (plain := next(filter(str.isdigit, names), None)) and (
-        {_ORBAX_STEP, "default/"}.isdisjoint(folder.look_into(plain).names)
+        {_ORBAX_STEP, "default/", f"{FOLDER}/"}.isdisjoint(folder.look_into(plain).names)
     ):
         names = [name for name in names if not name.isdigit()]
     steps = by_step(folder.url, {name: likely_step(name) for name in names})

@@ -249,7 +249,8 @@ class Request:
 
     def keeps_names(self, checkpoint: "Checkpoint") -> bool:
         """Whether the source has the target framework's own names, and so is not imported."""
-        return self.writer.naming is not None and self.writer.naming == checkpoint.naming
+        is_own = self.writer.naming is not None and self.writer.naming == checkpoint.naming
+        return is_own and self.options.part is None and self.options.into is None
 
     @property
     def edits_model(self) -> bool:

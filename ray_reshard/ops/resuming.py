@@ -12,6 +12,7 @@ from ray_reshard.core.arrays import Ints, distinct
 from ray_reshard.core.checkpoint import Checkpoint
 from ray_reshard.core.computed import Computation, is_computed
 from ray_reshard.core.errors import some_names
+from ray_reshard.core.omissions import routine
 from ray_reshard.core.optimizer import MASTER
 from ray_reshard.core.sources import ZEROS
 from ray_reshard.core.tensor import Tensor
@@ -36,11 +37,11 @@ Moments = dict[str, dict[str, Tensor]]
 _KINDS = {"Adam": ADAM, "Muon": MUON}
 _NO_RUN = Run(framework="", optimizers=[])
 _BOUND_TO_FRAMEWORK = {
-    r"rng|random|rerun": "random state cannot follow to another framework",
-    r"data_?loader|sampler": "the data loader's position cannot follow to another framework",
-    r"scheduler": "the target's scheduler is of another kind",
+    r"rng|random|rerun": routine("random state cannot follow to another framework"),
+    r"data_?loader|sampler": routine("the data loader's position cannot follow"),
+    r"scheduler": routine("the target's scheduler is of another kind"),
     r"scaler": "the loss scale starts anew",
-    r"^\w*optim": "the target keeps the optimizer's settings in its own way",
+    r"^\w*optim": routine("the target keeps the optimizer's settings in its own way"),
 }
 _MOST_GROUPS_SHOWN = 6
 
@@ -99,9 +100,10 @@ class TrainingState:
         """Return a sentence of advice for a run that comes from another framework."""
         if self.run.framework in ("", framework):
             return ""
+        step = self.run.iteration or self.run.step or 0
         return (
-            " Random state, the data loader's position and the scheduler do not follow to another "
-            f"framework, so set the last two to step {self.run.iteration or self.run.step or 0}."
+            f" Set your scheduler and data loader to step {step}. Random state does not follow to "
+            "another framework."
         )
 
 
@@ -298,6 +300,8 @@ def groups_in_words(groups: list[ParamGroup], *, ordered: bool = True) -> str:
     shown = []
     for group in groups[:_MOST_GROUPS_SHOWN]:
         example = f" such as {min(group.members)!r}" if group.members else ""
+        if len(ranks := {m.moment.ndim > 1 for m in group.members.values()}) == 1:
+            example = f", all {'matrices' if True in ranks else 'vectors'},{example}"
         words = [group.algorithm] if is_mixed and group.algorithm else []
         words += [f"{k}={group.settings[k]}" for k in ("lr", "weight_decay") if k in group.settings]
         settings = f" ({', '.join(words)})" if words else ""

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from ray_reshard.core.checkpoint import LeftOut
 from ray_reshard.core.errors import UnsupportedError
+from ray_reshard.core.tokenizer import is_tokenizer_file
 from ray_reshard.frameworks.framework import Request
 from ray_reshard.model.bind import Weights
 from ray_reshard.model.check import (
@@ -30,12 +31,27 @@ def checked(weights: Weights, request: Request) -> Weights:
         weights = weights.holding(with_true_dtype(weights.checkpoint))
     require_model(weights, request, warn=True)
     if request.writer.takes_model and not request.writer.trains:
-        weights = with_serving_keys(weights)
+        weights = _advising(with_serving_keys(weights), request)
     if request.options.names:
         return _as_live_model(weights)
     if weights.model and request.writer.maps_blocks:
         return weights.holding(fitted(Places.of(weights.model, weights.checkpoint)))
     return weights
+
+
+def _advising(weights: Weights, request: Request) -> Weights:
+    """A language model cannot be used without its config and its tokenizer."""
+    checkpoint = weights.checkpoint
+    if checkpoint.config is None:
+        lacking = "config.json"
+    elif weights.model and not any(map(is_tokenizer_file, checkpoint.side_files)):
+        lacking = "tokenizer"
+    else:
+        return weights
+    if request.writer.encodes:
+        return weights
+    way = "run again with --config BASE_MODEL --overwrite"
+    return weights.holding(checkpoint.advising(f"The folder has no {lacking}. To add it, {way}."))
 
 
 def require_model(weights: Weights, request: Request, *, warn: bool) -> None:

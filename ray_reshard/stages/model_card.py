@@ -44,7 +44,7 @@ def with_model_card(checkpoint: Checkpoint, inputs: Inputs, options: Options) ->
     if bases:
         settings["base_model"] = bases if len(bases) > 1 else bases[0]
     else:
-        log.info("No source states its name on the Hub. Add it to %s as base_model.", CARD)
+        log.info("The model card %s lacks base_model. Add the source's name on the Hub.", CARD)
     settings["base_model_relation"] = relation
     front = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
     origin = " and ".join(bases) or "another model"

@@ -278,7 +278,7 @@ class NewCheckpoint(NamedTuple):
 def announce(url: str, found: Replacement) -> None:
     if found.removed:
         names = some_names(found.removed, _MOST_NAMED)
-        log.warning("--overwrite removes from %s, once the new files are whole: %s.", url, names)
+        log.info("--overwrite removes from %s, once the new files are whole: %s.", url, names)
     if found.kept:
         names = some_names(found.kept, _MOST_NAMED)
         log.warning("%s keeps %s, which the new checkpoint does not come with.", url, names)

@@ -119,3 +119,20 @@ def test_a_target_whose_card_was_copied_still_counts_as_done(bench, tmp_path, mo
         earlier.setattr("ray_reshard.pipeline._with_model_card", lambda weights, *_: weights)
         target = bench.convert(source, **options)
     assert ray_reshard.convert(source, target, **options).already_done
+
+
+def test_the_next_step_names_what_the_folder_lacks(bench, tmp_path):
+    tensors, config = models.llama()
+    bare, base = bench.source(tensors), bench.source(tensors, config)
+    (base / "tokenizer.json").write_text(json.dumps({"model": {"vocab": {"a": 0}}}))
+    with pytest.raises(ray_reshard.ReshardError, match=r"has no config\.json\. Give --config"):
+        bench.convert(bare, tp=2)
+
+    def advice(**options):
+        return ray_reshard.convert(
+            bare, tmp_path / "out", to="hf", overwrite=True, **options
+        ).advice
+
+    assert "no config.json" in advice()
+    assert "no tokenizer" in advice(config=base / "config.json")
+    assert advice(config=base) is None

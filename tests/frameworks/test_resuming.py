@@ -468,3 +468,19 @@ def test_neither_zeros_nor_master_weights_pass_for_the_moments(tmp_path, to):
     ):
         last = run(*command, tmp_path / command[0], "--to", to).stdout.splitlines()[-1]
         assert "The optimizer's state is lost" in last
+
+
+@pytest.mark.parametrize("is_equal", [True, False])
+def test_a_tied_head_that_a_dcp_stores_twice_is_not_taken_for_frozen(tmp_path, is_equal):
+    head, embedding = "lm_head.weight", "model.embed_tokens.weight"
+    states = {kind: {n: a for n, a in own.items() if n != head} for kind, own in ADAM.items()}
+    more = {f"model.{head}": MODEL[embedding if is_equal else head]}
+    source = fsdp_run(tmp_path / "run", states, more=more)
+    (source / "config.json").write_text(json.dumps(files.CONFIG | {"tie_word_embeddings": True}))
+    options = {"to": "deepspeed", "exclude": [f"optim.state.{head}.step"]}
+    if is_equal:
+        assert not ray_reshard.convert(source, tmp_path / "out", **options).optimizer.differences
+        assert_same_bits({head: ray_reshard.load(tmp_path / "out")[head]}, {head: MODEL[embedding]})
+    else:
+        with pytest.raises(ReshardError, match="should be tied"):
+            ray_reshard.convert(source, tmp_path / "out", **options)

@@ -30,13 +30,12 @@ HEADS += ("linear_num_key_heads", "linear_num_value_heads")
 HEAD_SIZES = ("head_dim", "global_head_dim", "v_head_dim", "linear_head_dim")
 HEAD_SIZES += ("linear_key_head_dim", "linear_value_head_dim")
 COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
-RANKS = ("q_lora_rank", "kv_lora_rank", "o_lora_rank", "moe_latent_size")
-RANKS += ("hidden_size_per_layer_input",)
+RANKS = ("q_lora_rank", "kv_lora_rank", "o_lora_rank", "hidden_size_per_layer_input")
 
 
 def sizes(block, width):
     return {
-        **dict.fromkeys(("hidden_size", *EXPERT_WIDTHS), 2 * block),
+        **dict.fromkeys(("hidden_size", "moe_latent_size", *EXPERT_WIDTHS), 2 * block),
         **dict.fromkeys(WIDTHS, width),
         **dict.fromkeys((*HEADS, *COUNTS), 2),
         **dict.fromkeys((*HEAD_SIZES, *RANKS), block),
@@ -75,6 +74,7 @@ SAMPLE = [
     Trial("mistral3", "whole", "fp8"),
     *(Trial("granitemoeshared", "whole", scheme) for scheme in ("fp8", "nvfp4")),
     *(Trial("llama", "ragged", scheme) for scheme in SCHEMES),
+    *(Trial("qwen3_moe", "ragged", scheme) for scheme in ("int8", "mxfp4")),
     *(Trial("granitemoe", "whole", scheme) for scheme in SCHEMES),
     *(Trial("qwen3_5_moe", "whole", scheme) for scheme in ("fp8", "nvfp4")),
     *(Trial("deepseek_v32", "whole", scheme) for scheme in ("fp8", "int4")),
@@ -113,6 +113,7 @@ def source_of(case, size, folder):
     if has.get("num_key_value_heads") == 1:  # DeepSeek-V4 rotates a part of its one head.
         del changes["num_key_value_heads"]
         changes.pop("qk_rope_head_dim", None)
+        changes["head_dim"] = 128  # vLLM builds its cache for no ragged size.
     if "head_dim" in has and not has["head_dim"] and not has.get("kv_lora_rank"):
         changes["head_dim"] = SIZES[size]["head_dim"]
     if case == "qwen2_5_vl":

@@ -166,3 +166,10 @@ def test_every_rank_gets_the_scales_of_attention(bench, leaf):
     name = f"model.layers.0.self_attn.{leaf}"
     ranks = bench.ranks(bench.source(tensors | {name: np.array(0.5, "f4")}, config), tp=2)
     assert [rank[name] for rank in ranks] == [0.5, 0.5]
+
+
+def test_a_part_is_taken_also_between_two_checkpoints_of_megatron(bench, model):
+    whole = bench.convert(model("qwen3_vl"), to="megatron")
+    text = bench.convert(whole, to="megatron", part="text")
+    expected = bench.whole(model("qwen3_vl"), to="hf", part="text")
+    assert_same_bits(bench.whole(text, to="hf"), expected)

@@ -37,6 +37,7 @@ def blocks(language, starting):
 def save_model(path, tensors, config):
     save_file(path / "model.safetensors", tensors)
     (path / "config.json").write_text(json.dumps(config))
+    (path / "tokenizer.json").write_text(json.dumps({"model": {"vocab": {"a": 0}}}))
 
 
 def llama(path):
@@ -171,7 +172,7 @@ STAND_INS = {
     "job.yaml": job,
     "diverged-run": diverged,
     **dict.fromkeys(["my-adapter", "other-adapter"], adapter),
-    **dict.fromkeys(["code-model", "math-model"], llama),
+    **dict.fromkeys(["code-model", "math-model", "code", "math"], llama),
     "lora-run": adapted,
     "ema-run": averaged,
     "slime-run/weight_v000002": slime_versions,

@@ -42,6 +42,8 @@ KNOWN_FAILURES = {
     ),
     **dict.fromkeys(["inkling2_loop", "inkling2_loop_text"], "names stay as in memory"),
     "zamba": "its shared layer is stored for each use",
+    "fnet": "refused with use_tpu_fourier_optimizations, which adds buffers",
+    "llava_onevision1_5": "refused if only a part of it has the names of a live model",
     "udop": "refused: its blocks share a position bias",
 }
 WRAPPERS = ("policy.", "state_dict.model.", "_forward_module.model.", "model.", "app.actor.module.")

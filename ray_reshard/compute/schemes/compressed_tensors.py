@@ -102,7 +102,9 @@ def settings_for(
 ) -> dict[str, Any]:
     """With `activations`, those are quantised alike as they arise, which needs no stored scale."""
     weights = weights | {"symmetric": True, "dynamic": False}
-    inputs = weights | {"strategy": "token", "dynamic": True} if activations else None
+    inputs: dict[str, Any] | None = (
+        weights | {"strategy": "token", "dynamic": True} if activations else None
+    )
     if inputs and (block := inputs.pop("block_structure", None)):
         inputs |= {"strategy": "group", "group_size": block[1]}
     group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}

@@ -4,7 +4,7 @@
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -40,12 +40,15 @@ from ray_reshard.frameworks.deepspeed.reader import (
 )
 from ray_reshard.frameworks.framework import Request
 from ray_reshard.model.bind import Weights
+from ray_reshard.model.naming import recognise
+from ray_reshard.ops.apply import apply
 from ray_reshard.ops.resuming import (
     TrainingState,
     groups_in_words,
     is_parameter,
     uneven_steps,
 )
+from ray_reshard.ops.spec import Tie
 from ray_reshard.sharding.arrangement import Arrangement
 from ray_reshard.storage.folder import is_inside
 
@@ -80,7 +83,8 @@ def exported(weights: Weights, request: Request) -> Weights:
     state = TrainingState.of(weights.checkpoint, "deepspeed", ("Adam", "Muon"))
     checkpoint, run, client = state.checkpoint, state.run, _client_state(state.checkpoint)
     tensors = {name: tensor for name, tensor in state.masters.items() if name not in client}
-    tied = _tied(tensors)
+    checkpoint, stated = _stated_ties(checkpoint, state.moments)
+    tied = _tied(tensors) | stated
     tensors = {name: tensor for name, tensor in tensors.items() if name not in tied}
     if narrow := [name for name, t in tensors.items() if is_quantised(t) and "weight" in name]:
         raise UnsupportedError(
@@ -220,12 +224,26 @@ def _differences(groups: list[ParamGroup], frozen: list[str], iteration: int) ->
         found.append(f"The groups have taken {list(steps)} steps, and stage 3 gives all the first.")
     if frozen:
         found.append(
-            f"DeepSpeed restores no frozen parameter, and {some_names(frozen, 2)} has no optimizer "
-            "state. Freeze them, and before deepspeed.initialize call model.load_state_dict("
+            f"DeepSpeed restores no frozen parameter, and there is no optimizer state for "
+            f"{some_names(frozen, 2)}. If those were frozen, and not tied to another weight, "
+            "freeze them again, and before deepspeed.initialize call model.load_state_dict("
             f'torch.load("global_step{iteration}/mp_rank_00_model_states.pt")["module"], '
             "strict=False)."
         )
     return found
+
+
+def _stated_ties(
+    checkpoint: Checkpoint, trained: Container[str]
+) -> tuple[Checkpoint, dict[str, str]]:
+    """A DCP stores a tied weight twice. Return those copies, and add the proof that they are."""
+    match = recognise(checkpoint) if trained and checkpoint.config else None
+    if match is None:
+        return checkpoint, {}
+    pairs = ((match.wrapper + a, match.wrapper + b) for a, b, holds in match.spec.ties if holds)
+    ties = {a: b for a, b in pairs if a in checkpoint.tensors and a not in trained and b in trained}
+    proved = apply(checkpoint, [Tie(copy, original) for copy, original in ties.items()])
+    return replace(checkpoint, comparisons=proved.comparisons), ties
 
 
 def _tied(tensors: dict[str, Tensor]) -> dict[str, str]:

@@ -328,6 +328,8 @@ class _Level:
                 arrays.append(made.after(same))
             elif old := below and below.tensor(array.base, array.shape, dtype):
                 arrays.append(made.upon(old))
+            elif isinstance(below, _Level) and (fault := below.fault_of(array.base)):
+                arrays.append(fault)
             else:
                 arrays.append(
                     BaseError(
@@ -346,6 +348,11 @@ class _Level:
         if not isinstance(array, DeltaTensor) or self._contents.arrays[number].shape != shape:
             return None
         return array if (array.dtype, array.block) == (later.dtype, later.block) else None
+
+    def fault_of(self, key: str) -> BaseError | None:
+        """Return why this level lacks the array, if the cause lies in a base below it."""
+        array = self._arrays[self._numbers[key]] if key in self._numbers else None
+        return array if isinstance(array, BaseError) else None
 
     def tensor(self, key: str, shape: Shape, dtype: DType) -> BaseTensor | None:
         if (number := self._numbers.get(key)) is None:

@@ -7,6 +7,7 @@ from functools import cache, lru_cache
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from ray_reshard.core.errors import LayoutError, UnsupportedError
+from ray_reshard.core.omissions import routine
 from ray_reshard.frameworks.megatron import BLOCKS
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ ARGUMENTS = "args"
 """The plain value that holds the trainer's saved arguments, as a dict."""
 COMMON_FILE, COMMON_ITEM = "common.pt", "common_state/shard_0_1"
 """The two homes of what all ranks save alike. Each is also its name among the opaque items."""
-ONLY_IN_COMMON = "only the trainer's own common state can hold it"
+ONLY_IN_COMMON = routine("only the trainer's own common state can hold it")
 """Why something is skipped by every target that does not copy that state."""
 OBJECT_MARK = "/shard_"
 """In the name of every item of a `torch_dist` checkpoint that is no tensor."""

@@ -141,8 +141,8 @@ def _config(checkpoint: Checkpoint, slices: Slices, routes: Routes) -> dict[str,
         require_no_other_window(checkpoint, of_language_model(config))
     if "rotary_interleaved" not in saved:
         log.warning(
-            "Unchecked: %s does not record rotary_interleaved and apply_layernorm_1p, so they are "
-            "taken to have been off and %s, as is usual for %s.",
+            "Unchecked: %s does not record rotary_interleaved and apply_layernorm_1p. The first "
+            "is assumed to be off and the second %s, as is usual for %s.",
             *(url, "on" if routes.scope().truth("centred") else "off", routes.model.name),
         )
     return config

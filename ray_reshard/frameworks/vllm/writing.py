@@ -70,7 +70,9 @@ def _release(model: Model, request: Request) -> Release:
     """With none named, take the oldest that can serve the model at these degrees."""
     named, releases = request.writer.name, _releases(model, request)
     if named == OLDEST != releases[0].name:
-        raise _refusal("0.20 names the files of all stages alike, so --pp needs --to vllm-0.32")
+        raise _refusal(
+            "0.20 has no files for stages. With a later release, --pp works with --to vllm-0.32"
+        )
     if named != "vllm":
         return Release(model, named, releases[0].mesh)
     return next((release for release in releases if not release.obstacle()), releases[-1])

@@ -219,3 +219,16 @@ def test_a_whole_checkpoint_is_kept_while_a_delta_near_it_needs_it(tmp_path, ste
 def test_the_last_link_may_be_replaced(tmp_path, steps):
     write_delta(tmp_path / "step_1", tmp_path / "delta_3", tmp_path / "delta_2", overwrite=True)
     assert_same_bits(ray_reshard.load(tmp_path / "delta_3"), steps[1])
+
+
+def test_an_archive_stands_for_its_last_step_and_a_wrong_base_is_the_one_that_is_named(tmp_path):
+    steps = [trained()]
+    steps += [stepped(steps[0], 1), stepped(stepped(steps[0], 1), 2)]
+    base, *later = (save(tmp_path / f"saved/{n}", tensors) for n, tensors in enumerate(steps))
+    write_delta(later[0], tmp_path / "archive/200", base)
+    write_delta(later[1], tmp_path / "archive/1000", tmp_path / "archive/200")
+    assert_same_bits(ray_reshard.load(tmp_path / "archive"), steps[2])
+    other = save(tmp_path / "other", {f"other.{name}": array for name, array in steps[0].items()})
+    shutil.rmtree(base)
+    with pytest.raises(ReshardError, match="/other"):
+        ray_reshard.load(tmp_path / "archive/1000", base=other)

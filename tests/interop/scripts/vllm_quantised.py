@@ -53,10 +53,16 @@ def without_quantised_kernels():
                 setattr(module, key, MagicMock(return_value=MagicMock(__name__="Kernel")))
             elif re.fullmatch(r"select_\w+_moe_backend", key):
                 setattr(module, key, lambda *_, **__: (MagicMock(), MagicMock()))
-    # The backend that takes a scale for each row.
+    # As on a GPU: Marlin, which alone takes a scale for each row, or else Triton.
     integers = sys.modules[f"{QUANTIZATION}.{tensors}_moe.compressed_tensors_moe_wna16"]
-    marlin = integers.WNA16MoEBackend.MARLIN
-    integers.select_wna16_moe_backend = lambda *_, **__: (marlin, MagicMock())
+
+    def select(config, quant_config, **_):
+        fits = integers.check_moe_marlin_supports_config(
+            config, quant_config.group_size or -1, True
+        )
+        return integers.WNA16MoEBackend["MARLIN" if fits else "TRITON"], MagicMock()
+
+    integers.select_wna16_moe_backend = select
     config = sys.modules[f"{QUANTIZATION}.{tensors}"].CompressedTensorsConfig
     config._check_scheme_supported = staticmethod(lambda *_, **__: True)
     type(vllm_peer.current_platform).supported_quantization = []
@@ -159,7 +165,7 @@ def dequantised(module, own, stem, codes, scales):
     if codes.dtype == torch.uint8:
         values = E2M1[torch.stack([codes & 15, codes >> 4], -1).flatten(-2).long()]
     elif codes.dtype == torch.int32:
-        bits = 8 if scales.shape[-1] == 1 and is_eight_bits(module) else 4
+        bits = getattr(module, "scheme", module.quant_method).num_bits
         lanes = codes[..., None] >> torch.arange(0, 32, bits) & (1 << bits) - 1
         values = lanes.flatten(-2).float() - (1 << bits - 1)
     else:
@@ -178,8 +184,16 @@ def dequantised(module, own, stem, codes, scales):
     return values
 
 
-def is_eight_bits(module):
-    return getattr(module, "scheme", module.quant_method).num_bits == 8
+def without_padding(actual, expected):
+    """For MXFP4, vLLM widens the experts with zeros: after each branch, or after the last row."""
+    if actual.ndim < 2 or actual.shape == expected.shape:
+        return actual
+    corner = tuple(map(slice, expected.shape))
+    if actual[corner].count_nonzero() < actual.count_nonzero():
+        halves = actual.unflatten(1, (2, -1))[:, :, : expected.shape[1] // 2].flatten(1, 2)
+        assert halves.count_nonzero() == actual.count_nonzero()
+        actual = halves
+    return actual[corner]
 
 
 def compare(config):
@@ -188,6 +202,10 @@ def compare(config):
     squares = defaultdict(lambda: torch.zeros(2))
     for key, expected in reference["values"].items():
         assert key in actual, f"{key} is not among {[*actual]}"
+        if ".experts." in key:
+            actual[key] = without_padding(actual[key], expected)
+        if key.endswith("w2_weight"):  # Columns of padding meet only zeros, whatever they hold.
+            actual[key] *= expected.ne(0).any(1, keepdim=True)
         assert actual[key].shape == expected.shape, (key, actual[key].shape, expected.shape)
         places = reference["origins"][key].flatten()
         error = (actual[key] - expected).where(actual[key] != expected, 0)
