@@ -69,7 +69,6 @@ def convert_command(as_json: bool, **arguments: Any) -> None:
 
 
 def show(report: "Report", *, as_json: bool, sources: int = 1) -> None:
-    from ray_reshard.core.training import AS_ASKED
     from ray_reshard.frameworks.registry import writer_named
 
     if as_json:
@@ -99,7 +98,7 @@ def show(report: "Report", *, as_json: bool, sources: int = 1) -> None:
     if report.quantization:
         echo(f"It can be served at {_degrees(report.quantization)}.")
     losses = [*report.optimizer.differences]
-    if report.optimizer.reason not in (None, AS_ASKED) and writer.trains:
+    if report.optimizer.reason and writer.trains:
         losses.insert(0, f"The optimizer's state is lost: {report.optimizer.reason}.")
     if losses:
         echo(" ".join(losses))

@@ -26,12 +26,12 @@ class Omissions:
 _current: ContextVar[Omissions | None] = ContextVar("omissions", default=None)
 
 
-_ROUTINE_KINDS: dict[str, str] = {}
+_ROUTINE_REASONS: set[str] = set()
 
 
-def routine(reason: str, kind: str = TRAINERS_STATE) -> str:
-    """Declare a reason for which `leave_out` only counts the names."""
-    _ROUTINE_KINDS[reason] = kind
+def routine(reason: str) -> str:
+    """Declare a reason for leaving out a trainer's state, of which `leave_out` gives no names."""
+    _ROUTINE_REASONS.add(reason)
     return reason
 
 
@@ -39,8 +39,8 @@ def leave_out(
     names: Collection[str], reason: str, *, level: int = logging.INFO, most: int = 5
 ) -> None:
     """Say at once that these tensors, values or files are not in the target."""
-    if kind := _ROUTINE_KINDS.get(reason):
-        leave_out_routinely(names, reason, kind=kind)
+    if reason in _ROUTINE_REASONS:
+        leave_out_routinely(names, reason, kind=TRAINERS_STATE)
     elif names:
         log.log(level, "Left out %s: %s.", some_names(names, most), reason)
         if omissions := _current.get():

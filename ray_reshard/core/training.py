@@ -136,9 +136,6 @@ def count_in(value: Any) -> int | None:
     return int(value) if is_count else None
 
 
-AS_ASKED = "the options leave it out"
-
-
 def state_would_be_lost(url: str, reason: str, *, is_incomplete: bool = False) -> ReshardError:
     """Return the refusal of a training target. A job waits for a source that is incomplete."""
     return (IncompleteCheckpointError if is_incomplete else UnsupportedError)(

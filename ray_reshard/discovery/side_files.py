@@ -25,7 +25,6 @@ from ray_reshard.core.errors import (
     IncompleteCheckpointError,
     UnsupportedError,
 )
-from ray_reshard.core.omissions import routine
 from ray_reshard.core.sources import MemorySource, Source
 from ray_reshard.core.tensor import Tensor
 from ray_reshard.core.tokenizer import (
@@ -92,7 +91,6 @@ _LFS_POINTER_SIZES = range(len(_LFS_POINTER), 200)
 _MOST_NAMED = 4
 
 NOT_THE_MODELS = "no loader of the model reads such files. --carry NAME copies one"
-_ANOTHER_STEP = routine("it is another step", "the run's other steps")
 AN_ADAPTER = "it is an adapter, which --adapter would merge"
 _OTHER_WEIGHTS = "weights beside the checkpoint"
 MAY_BE_TRAINED = (AN_ADAPTER, _OTHER_WEIGHTS)
@@ -255,7 +253,7 @@ class _Tree:
         name = _leaf(path)
         if not is_asked:
             if likely_step(path) is not None and path == name:
-                return _ANOTHER_STEP
+                return "other steps are not read"
             is_link = os.path.islink(f"{self.url}/{path}")
             if is_link or name.startswith(".") or _RUN_FOLDERS.fullmatch(name):
                 return NOT_THE_MODELS

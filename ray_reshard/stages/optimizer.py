@@ -16,7 +16,7 @@ from ray_reshard.core.omissions import leave_out_routinely
 from ray_reshard.core.optimizer import average_prefix, cannot_follow, is_optimizers
 from ray_reshard.core.patterns import FirstMatch
 from ray_reshard.core.sources import ZEROS
-from ray_reshard.core.training import AS_ASKED, NO_STATE, OptimizerState, Run, state_would_be_lost
+from ray_reshard.core.training import NO_STATE, OptimizerState, Run, state_would_be_lost
 from ray_reshard.discovery.side_files import NOT_THE_MODELS
 from ray_reshard.frameworks.framework import Request, load
 from ray_reshard.frameworks.registry import FRAMEWORKS
@@ -37,6 +37,7 @@ _UNREAD = re.compile(
 )
 # State that is not read has no names, so --exclude is held against the usual ones.
 _USUAL_NAMES = ("optimizer.state.exp_avg.", "optim.state.", ".weight.exp_avg")
+_LEFT_OUT = "the options leave it out"
 _NO_KNOWN_FORM = "it does not name the weights that its state belongs to"
 _KEPT = OptimizerState(in_source=True, in_target=True)
 
@@ -137,7 +138,7 @@ def _fate(source: Checkpoint, chosen: Checkpoint, request: Request) -> Optimizer
     if writer.takes_model and not writer.trains:
         reason = f"--to {writer.name} holds the weights alone"
     else:
-        reason = _new_weights(request) or found.reason or AS_ASKED * is_asked
+        reason = _new_weights(request) or found.reason or _LEFT_OUT * is_asked
     if reason and writer.trains and not is_asked:
         raise state_would_be_lost(source.url, reason, is_incomplete=source.training.is_incomplete)
     return OptimizerState(in_source=True, in_target=False, reason=reason) if reason else _KEPT
@@ -233,11 +234,11 @@ def finish(
     target = arrangement.checkpoint
     if fate.in_target and not _holds_state_of(source, target):
         if writer.trains and _has_moments(source):
-            raise state_would_be_lost(source.url, AS_ASKED)
-        fate = replace(fate, in_target=False, reason=AS_ASKED)
+            raise state_would_be_lost(source.url, _LEFT_OUT)
+        fate = replace(fate, in_target=False, reason=_LEFT_OUT)
     elif fate.in_target and writer.export_live and not request.is_live:
         arrangement = replace(arrangement, checkpoint=_as_copied(source, target))
-    if fate.reason not in (None, AS_ASKED) and writer.trains:
+    if fate.reason not in (None, _LEFT_OUT) and writer.trains:
         log.warning("The optimizer's state is lost: %s.", fate.reason)
     differences = list(arrangement.checkpoint.training.differences)
     for sentence in differences:

@@ -130,7 +130,7 @@ class TargetContents:
                 f": it held this result, but {some_names(self._missing(work))} changed or vanished"
             )
         elif self.state.receipt:
-            why = ": it holds a conversion with other options or from another source"
+            why = ": it holds a conversion with other options, or of another or an earlier source"
             theirs = self.state.receipt.files
             ours = work.files_like(self.state.receipt) if work else {}
             odd = sorted({path for path, _ in ours.items() ^ theirs.items()})

@@ -44,7 +44,7 @@ def test_a_type_without_a_family_has_the_branches_that_vllm_fuses(bench):
     config = {"model_type": "bloom", "num_attention_heads": 2, "num_hidden_layers": 1}
     name = "transformer.h.0.self_attention.query_key_value.weight"
     source = bench.source({name: np.ones((3 * 192, 192), BF16)}, config)
-    with pytest.raises(UnsupportedError, match=r"query_key_value.*192 rows"):
+    with pytest.raises(UnsupportedError, match=r"query_key_value.* has 192"):
         bench.convert(source, quantize="fp8")
 
 

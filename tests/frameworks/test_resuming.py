@@ -107,11 +107,13 @@ def test_a_name_cannot_lead_out_of_the_universal_folder(tmp_path):
 
 def test_what_cannot_follow_is_named(tmp_path, caplog):
     others = {"rng": b"x", "dataloader.position": 3, "scheduler.last_epoch": 5}
-    ray_reshard.plan(fsdp_run(tmp_path, others=others), to="deepspeed")
+    left_out = ray_reshard.plan(fsdp_run(tmp_path, others=others), to="deepspeed").left_out
+    reasons = {name: reason for reason, names in left_out.items() for name in names}
+    assert "other state (3 items)" in caplog.text
     for name, reason in zip(
         others, ("random state", "the data loader's", "the target's sch"), strict=True
     ):
-        assert f"Left out {name!r}: {reason}" in caplog.text
+        assert reasons[name].startswith(reason)
 
 
 def test_a_step_count_follows_a_fusion(tmp_path):

@@ -250,7 +250,7 @@ class Trial:
     def check(self, ours):
         assert_computes_alike(ours, self.model)
         if towers(ours) and not isinstance(ours, peft.PeftModel):
-            theirs = copy.deepcopy(self.model).merge_and_unload()
+            theirs = adapted(self.base, self.options).merge_and_unload()
             torch.testing.assert_close(towers(ours), towers(theirs), rtol=1e-4, atol=1e-5)
         if not isinstance(ours, peft.PeftModel):
             ends = (ours.get_input_embeddings().weight, ours.get_output_embeddings().weight)

@@ -228,7 +228,7 @@ def test_an_archive_stands_for_its_last_step_and_a_wrong_base_is_the_one_that_is
     write_delta(later[0], tmp_path / "archive/200", base)
     write_delta(later[1], tmp_path / "archive/1000", tmp_path / "archive/200")
     assert_same_bits(ray_reshard.load(tmp_path / "archive"), steps[2])
-    other = save(tmp_path / "other", {f"other.{name}": array for name, array in steps[0].items()})
+    other = save(tmp_path / "other", {name: array.T.copy() for name, array in steps[0].items()})
     shutil.rmtree(base)
     with pytest.raises(ReshardError, match="/other"):
         ray_reshard.load(tmp_path / "archive/1000", base=other)
