@@ -1,6 +1,7 @@
 """Quantising, dequantising, merging and averaging, beside a plain conversion and the usual tools.
 
-The arguments are the model's size in GiB, the rounds, and `alone` to leave the peers out.
+The arguments are the model's size in GiB, the rounds, and `alone` to leave the peers out, or
+`quick` to leave out only the slow search for the scales of NVFP4.
 """
 
 import json
@@ -14,6 +15,7 @@ from benchmarks.harness import (
     MIB,
     RESHARD,
     ROOT,
+    make_room,
     measure,
     print_table,
     race,
@@ -49,15 +51,21 @@ def write_adapter(folder, base, noise, *, dora=False):
     (folder / "adapter_config.json").write_text(json.dumps(config | {"use_dora": dora}))
 
 
-def against_peers(folder, runs, peers):
-    out, small, rows = folder / "out", folder / "small", []
+def searching(folder):
+    """Return our run of the search, and the peer's."""
+    out, small = folder / "out", folder / "small"
     write_safetensors(small / "model.safetensors", SEARCHED, noise=weights())
     (small / "config.json").write_text("{}")
     search = "to nvfp4, 112 MiB"
     command = [*RESHARD, "convert", small, out, "--quantize", "nvfp4"]
-    runs = runs | race({search: command}, before=lambda: remove(out), rounds=3)
-    for case, (peer, *inputs) in (peers | {search: ("llmcompressor-search", small)}).items():
-        remove(out)
+    runs = race({search: command}, before=lambda: remove(out), rounds=3)
+    return runs, {search: ("llmcompressor-search", small)}
+
+
+def against_peers(folder, runs, peers, gib):
+    out, rows = folder / "out", []
+    for case, (peer, *inputs) in peers.items():
+        make_room(out, 2 * gib)
         theirs = measure([*PEER, peer, out, *inputs])
         slower = f"{theirs.seconds / runs[case].seconds:.1f}x"
         rows.append([case, peer, f"{theirs.seconds:.1f} s", f"{theirs.peak / MIB:.0f} MiB", slower])
@@ -82,7 +90,7 @@ def main(gib="4", rounds="5", peers="with peers"):
         }
         commands = {case: [*RESHARD, *ours, "--to", "hf"] for case, ours in cases.items()}
         race(commands, before=lambda: remove(out), rounds=1)  # It compiles the loops.
-        runs = race(commands, before=lambda: remove(out), rounds=int(rounds))
+        runs = race(commands, before=lambda: make_room(out, 1.2 * float(gib)), rounds=int(rounds))
         plain = runs["plain"]
         rows = [
             [case, run, f"{run.user:.2f} s", f"{run.peak / MIB:.0f} MiB", *run.against(plain)[:2]]
@@ -99,7 +107,8 @@ def main(gib="4", rounds="5", peers="with peers"):
                 "mean of two": ("mergekit", base, other),
                 f"LoRA of rank {RANK}": ("peft", base, lora),
             }
-            against_peers(folder, runs, usual)
+            ours, theirs = ({}, {}) if peers == "quick" else searching(folder)
+            against_peers(folder, runs | ours, usual | theirs, float(gib))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Timing whole processes, and printing results beside their baselines."""
 
 import json
+import mmap
 import os
 import shutil
 import statistics
@@ -96,6 +97,17 @@ def race(commands, *, before, rounds=7):
 
 def remove(path):
     shutil.rmtree(path, ignore_errors=True)
+
+
+def make_room(path, gib):
+    remove(path)
+    touch_memory(gib)
+
+
+def touch_memory(gib):
+    """A virtual machine hands idle memory back to its host, and the first to use it again waits."""
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE
+    mmap.mmap(-1, int(gib * GIB), flags).close()
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from benchmarks.harness import (
     print_table,
     remove,
     scratch,
+    touch_memory,
 )
 from benchmarks.models import llama_config, write_model, write_safetensors
 from tests.support import vllm
@@ -60,6 +61,7 @@ def compare(title, cases, rounds):
     for _ in range(rounds):
         for name, (code, source) in cases.items():
             command = [ROOT / ".venv-quant/bin/python", "-c", _TIMED.format(code), source]
+            touch_memory(6)
             runs[name].append(measure(command, _RUNAI_SETTINGS))
     found = {name: [run.stdout.split()[-2:] for run in each] for name, each in runs.items()}
     assert len({total for each in found.values() for _, total in each}) == 1, found
@@ -124,7 +126,8 @@ def ranks(model, trained, rounds):
         for turn in range(rounds)
         for way, (served, load_format, settings) in ways.items()
     ]
-    vllm.run("0.35", jobs, folder, "vllm_loading.py")
+    for first in range(0, len(jobs), len(ways)):  # vLLM keeps every model that it has built.
+        vllm.run("0.35", jobs[first : first + len(ways)], folder, "vllm_loading.py")
     found = {
         way: [vllm.results_in(folder / "saved" / f"{way}{turn}") for turn in range(rounds)]
         for way in ways

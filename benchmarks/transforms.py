@@ -10,6 +10,7 @@ from benchmarks.harness import (
     MIB,
     RATIOS,
     RESHARD,
+    make_room,
     measure,
     print_table,
     race,
@@ -50,7 +51,7 @@ def main(gib=4.0, rounds=7):
         }
         commands["cp"] = copy_command(source, out, sync=False)
         race(commands, before=lambda: remove(out), rounds=1)  # It compiles the loops.
-        runs = race(commands, before=lambda: remove(out), rounds=int(rounds))
+        runs = race(commands, before=lambda: make_room(out, 2.2 * gib), rounds=int(rounds))
     rows = [
         [
             case,

@@ -207,9 +207,11 @@ def save_state(model, folder):
 
 
 def assert_computes_alike(ours, theirs):
+    # A delta net's recurrence magnifies float32's rounding, also between peft's own two forms.
+    most = 1e-3 if any("linear_attn" in name for name in ours.state_dict()) else 1e-4
     for tokens in (TOKENS, torch.arange(len(ours.get_input_embeddings().weight))[None, -8:]):
         torch.testing.assert_close(
-            logits(ours, tokens), logits(theirs, tokens), rtol=1e-4, atol=1e-4
+            logits(ours, tokens), logits(theirs, tokens), rtol=1e-4, atol=most
         )
 
 
