@@ -13,6 +13,7 @@ from benchmarks.harness import (
     MEMORY_BACKED,
     RESHARD,
     ROOT,
+    make_room,
     measure,
     print_table,
     remove,
@@ -113,7 +114,7 @@ def bucket(model, trained, rounds):
 def ranks(model, trained, rounds):
     folder, converting = model.parent, []
     for _ in range(rounds):
-        remove(folder / "out")
+        make_room(folder / "out", 4)
         converting.append(measure([*RESHARD, "convert", trained, folder / "out", "--to", "hf"]))
     ways = {
         "default": (folder / "out", "auto", {}),

@@ -68,11 +68,11 @@ def perform(job, config):
     vllm_peer.model_utils._model_to_pp_missing_layer_names.clear()
     with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
         model, loader = initialize_model(vllm_config=config), get_model_loader(config.load_config)
+        for parameter in model.parameters():  # Padding is not filled.
+            parameter.data.zero_()
         if job.get("timed"):
+            torch.ones(1 << 28)  # On a virtual machine, the first use of idle memory is slow.
             torch.distributed.barrier()
-        else:
-            for parameter in model.parameters():  # Padding is not filled.
-                parameter.data.zero_()
         reads.clear()
         started = time.perf_counter()
         if "trainer" in job:
