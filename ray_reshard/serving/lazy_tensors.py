@@ -12,16 +12,36 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ray_reshard.core.arrays import Shape
+from ray_reshard.core.arrays import Array, Shape
 from ray_reshard.core.box import Box
+
+Fill = Callable[[Box, Array], bool]
+"""Reads a box into these bytes, or returns False if it would rather hand over a tensor."""
 
 
 class _Stored:
     """The tensor behind some views, with the boxes of it that were read."""
 
-    def __init__(self, shape: Shape, dtype: Any, read: Callable[[Box], Any]) -> None:
+    def __init__(
+        self, shape: Shape, dtype: Any, read: Callable[[Box], Any], fill: Fill | None
+    ) -> None:
         self._whole, self._itemsize, self._read = Box.of_shape(shape), dtype.itemsize, read
+        self._fill = fill
         self._boxes: dict[Box, Any] = {}
+
+    def fills(self, target: Any, view: Any) -> bool:
+        """Read a view straight into a tensor on the CPU, if both have their values in one order."""
+        is_plain = type(target) in (torch.Tensor, torch.nn.Parameter) and target.is_cpu
+        if self._fill is None or self._boxes or not (is_plain and target.is_contiguous()):
+            return False
+        is_alike = (target.shape, target.dtype) == (view.shape, view.dtype)
+        if not (is_alike and view.numel() and view.dtype.itemsize == self._itemsize):
+            return False
+        if (found := self._within(view)) is None or found[0].size != view.numel():
+            return False
+        if not torch.empty_strided(view.shape, found[2], device="meta").is_contiguous():
+            return False
+        return self._fill(found[0], target.detach().view(-1).view(torch.uint8).numpy())
 
     def values(self, view: Any, *, shared: bool) -> Any:
         """Return a view's values. If `shared`, all views see what is written to them."""
@@ -72,10 +92,12 @@ class LazyTensor(torch.Tensor):  # type: ignore[misc]
     """The same view of a tensor on the meta device."""
 
     @staticmethod
-    def of(shape: Shape, dtype: Any, read: Callable[[Box], Any]) -> "LazyTensor":
+    def of(
+        shape: Shape, dtype: Any, read: Callable[[Box], Any], fill: Fill | None = None
+    ) -> "LazyTensor":
         """`read` returns a box as a contiguous tensor that has a storage of its own."""
         whole = torch.empty(shape, dtype=dtype, device="meta")
-        return LazyTensor(_Stored(shape, dtype, read), whole)
+        return LazyTensor(_Stored(shape, dtype, read, fill), whole)
 
     def __new__(cls, stored: _Stored, view: Any) -> "LazyTensor":
         self: LazyTensor = torch.Tensor._make_wrapper_subclass(
@@ -101,6 +123,9 @@ class LazyTensor(torch.Tensor):  # type: ignore[misc]
             return tree_map_only(torch.Tensor, lambda view: cls(base._stored, view), views)
         if torch.Tag.inplace_view in op.tags and isinstance(args[0], cls):
             raise NotImplementedError(f"{op} cannot change the shape of a tensor that is not read")
+        is_copied = op is torch.ops.aten.copy_.default and isinstance(args[1], cls)
+        if is_copied and args[1]._stored.fills(args[0], args[1]._view):
+            return args[0]
         written = _written(op, args, kwargs)
         args, kwargs = tree_map_only(
             cls, lambda lazy: lazy.loaded(shared=id(lazy) in written), (args, kwargs)

@@ -41,6 +41,7 @@ class ShareReader:
         """What the rank took of the latest tensor of each kind."""
         self._started: dict[int, tuple[_Batch, int]] = {}
         self._held = self._next = 0
+        self._is_local = not any(source.remote for source in opened.checkpoint.sources)
 
     def tensors(self) -> Generator[tuple[str, Any], None, None]:
         """Yield each name with its whole tensor, which stays readable while the source is open."""
@@ -55,11 +56,20 @@ class ShareReader:
         shard, taken = self._shards[place], list[Box]()
         batch, nbytes = self._started.pop(place, (None, 0))
         self._held -= nbytes
-        read = partial(self._read, place, batch.result().pop(place) if batch else {}, taken)
+        ready = batch.result().pop(place) if batch else {}
+        read = partial(self._read, place, ready, taken)
         if _is_taken_whole(shard):
             return read(Box.of_shape(shard.shape))
         self._taken |= dict.fromkeys(self._kinds[place], taken)
-        return LazyTensor.of(shard.shape, torch_dtype(shard.tensor.dtype), read)
+        fill = partial(self._fill, shard.name, ready) if self._is_local else None
+        return LazyTensor.of(shard.shape, torch_dtype(shard.tensor.dtype), read, fill)
+
+    def _fill(self, name: str, ready: dict[Box, Array], box: Box, target: Array) -> bool:
+        """From a disk, reading ahead gains less than a second copy costs."""
+        if box in ready:
+            return False
+        (_,) = self._opened.read([Wanted(name, box, into=target)])
+        return True
 
     def _read(self, place: int, ready: dict[Box, Array], taken: list[Box], box: Box) -> Any:
         shard = self._shards[place]
