@@ -122,7 +122,11 @@ def lazy(real, boxes):
         boxes.append(box)
         return real[tuple(map(slice, box.start, box.stop))].clone()
 
-    return LazyTensor.of(tuple(real.shape), real.dtype, read)
+    def fill(box, target):
+        target[:] = read(box).view(-1).view(torch.uint8).numpy()
+        return True
+
+    return LazyTensor.of(tuple(real.shape), real.dtype, read, fill)
 
 
 STEPS = [
@@ -154,6 +158,7 @@ def test_a_lazy_tensor_behaves_as_a_real_one(steps, inference):
         theirs = real
         for step in steps:
             ours, theirs = step(ours), step(theirs)
+        assert torch.equal(torch.empty(theirs.shape, dtype=theirs.dtype).copy_(ours), theirs)
         assert torch.equal(torch.empty_like(theirs).copy_(ours), theirs)
         assert ours.tolist() == theirs.tolist()
         assert np.array_equal(first.numpy(), real.numpy())
