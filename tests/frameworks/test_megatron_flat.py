@@ -91,7 +91,7 @@ UNPROVEN = {
 def test_state_that_cannot_be_proven_stops_only_a_target_that_would_hold_it(tmp_path, change):
     source = copy_of(EXPERTS, tmp_path, **yaml.safe_load(change.replace("=", ": ")))
     assert UNPROVEN[change] in ray_reshard.inspect(source).optimizer.reason
-    with pytest.raises(ReshardError, match=r"cannot be told apart.*--exclude 'optimizer"):
+    with pytest.raises(ReshardError, match=r"cannot be told apart.*--drop-optimizer"):
         ray_reshard.plan(source, to="megatron")
     assert ray_reshard.plan(source, to="hf").optimizer.in_target is False
     assert not ray_reshard.plan(source, to="megatron", exclude=["optimizer.*"]).optimizer.in_target
