@@ -320,7 +320,7 @@ def test_the_text_part_takes_its_share_of_an_adapter_of_the_whole(tmp_path, kind
     (base := tiny_model(kind)).save_pretrained(tmp_path / "base")
     model = trained_on(base, tmp_path, target_modules=["q_proj", "qkv", "lm_head"])
     assert_computes_alike(published(tmp_path, part="text"), model)
-    assert "adapter_model.safetensors: they are not of the part" in caplog.text
+    assert "adapter_model.safetensors, and not of the part" in caplog.text
     save_state(model, tmp_path / "run")
     options = {"merge_lora": True, "config": tmp_path / "base", "part": "text"}
     ray_reshard.convert(tmp_path / "run", tmp_path / "two", to="hf", **options)
