@@ -21,7 +21,7 @@ test: .venv/.test bytecode tools .tools/azurite/.ready
 	$(BIN)/pytest --ignore tests/interop -n 2 --dist loadgroup $(ARGS)
 
 # The main paths, with no Ray cluster and no framework.
-MAIN_PATHS := tests/cli tests/core tests/discovery tests/sharding tests/stages tests/golden \
+MAIN_PATHS := tests/cli tests/core tests/discovery tests/sharding tests/stages \
     tests/api/test_any_layout.py tests/compute/test_adapters.py tests/compute/test_recorded_bits.py \
     tests/frameworks/test_cases.py tests/frameworks/test_megatron.py tests/model/test_degrees.py \
     tests/model/test_checked_last.py tests/project/test_imports.py tests/project/test_options.py
