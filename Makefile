@@ -30,7 +30,6 @@ quick: .venv/.test bytecode
 	$(BIN)/ruff check .
 	$(BIN)/pytest -q -n 2 --dist loadgroup $(MAIN_PATHS) $(ARGS)
 
-
 reference: .venv/.test
 	$(BIN)/python -m scripts.reference
 	$(BIN)/python -m scripts.serving_page

@@ -307,6 +307,11 @@ class Declared(msgspec.Struct, frozen=True):
     decides: bool
 
     @property
+    def spelling(self) -> str:
+        """Its flag on the command line, if it has one."""
+        return self.flag or f"--{self.name.replace('_', '-')}"
+
+    @property
     def is_path(self) -> bool:
         return any(word in (self.metavar or "") for word in ("FILE", "DIR"))
 

@@ -43,7 +43,7 @@ _LIMITS = {
 }
 
 
-def _table(header, rows):
+def markdown_table(header, rows):
     lines = [" | ".join(cell.replace("|", r"\|") for cell in row) for row in (header, *rows)]
     first, *others = (f"| {line} |\n" for line in lines)
     return "".join([first, "|---" * len(header) + "|\n", *others])
@@ -52,17 +52,19 @@ def _table(header, rows):
 def commands():
     found = (program.get_command(None, name) for name in program.list_commands(None))
     rows = [(f"`{each.name}`", each.help.strip().partition("\n")[0]) for each in found]
-    return _table(("command", "what it does"), rows)
+    return markdown_table(("command", "what it does"), rows)
 
 
 def options():
     def spelt(option):
         if option.flag is None:
             return f"`{option.name}=`"
-        flag = option.flag or f"--{option.name.replace('_', '-')}"
+        flag = option.spelling
         return f"`{flag} {option.metavar}`" if option.metavar else f"`{flag}`"
 
-    return _table(("option", "meaning"), [(spelt(each), each.text) for each in DECLARED.values()])
+    return markdown_table(
+        ("option", "meaning"), [(spelt(each), each.text) for each in DECLARED.values()]
+    )
 
 
 def json():
@@ -70,7 +72,9 @@ def json():
         fields = dataclasses.fields(getattr(ray_reshard, name))
         return ", ".join(f"`{field.name}`" for field in fields)
 
-    return _table(("command", "keys"), [(title, keys(name)) for title, name in _RESULTS.items()])
+    return markdown_table(
+        ("command", "keys"), [(title, keys(name)) for title, name in _RESULTS.items()]
+    )
 
 
 def families():
@@ -83,7 +87,9 @@ _MAKERS = {
     "options": options,
     "json": json,
     "families": families,
-    "limits": lambda: _table(("what", "at most"), [(k, f"{n:,}") for k, n in _LIMITS.items()]),
+    "limits": lambda: markdown_table(
+        ("what", "at most"), [(k, f"{n:,}") for k, n in _LIMITS.items()]
+    ),
 }
 
 

@@ -10,6 +10,7 @@ from ray_reshard.compute.recipes import transformers_fault
 from ray_reshard.model.building import model_of
 from ray_reshard.model.family import named_family
 from ray_reshard.options import SCHEMES
+from scripts.reference import markdown_table
 
 PAGE = Path(__file__).parents[1] / "docs/reference/quantisation.md"
 TABLE = re.compile(r"(?m)^\| families \|.*\n(\|.*\n)*")
@@ -46,10 +47,8 @@ def table():
     for family in ray_reshard.models().families:
         if "vllm" in family.judged:
             alike[tuple(cell(family.name, scheme) for scheme in SCHEMES)].append(family.name)
-    rows = [["families", *(f"`{scheme}`" for scheme in SCHEMES)]]
-    rows += [[", ".join(families), *cells] for cells, families in alike.items()]
-    lines = [f"| {' | '.join(row)} |\n" for row in rows]
-    return "".join([lines[0], "|---" * len(rows[0]) + "|\n", *lines[1:]])
+    rows = [[", ".join(families), *cells] for cells, families in alike.items()]
+    return markdown_table(["families", *(f"`{scheme}`" for scheme in SCHEMES)], rows)
 
 
 if __name__ == "__main__":

@@ -81,8 +81,7 @@ def declared(*names: str, but: tuple[str, ...] = ()) -> Decorator:
 
     def decorate(function: Function) -> Function:
         for option in reversed(chosen):
-            flag = option.flag or f"--{option.name.replace('_', '-')}"
-            function = click.option(flag, option.name, **_settings(option))(function)
+            function = click.option(option.spelling, option.name, **_settings(option))(function)
         return function
 
     return decorate

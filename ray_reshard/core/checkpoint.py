@@ -211,8 +211,12 @@ class Checkpoint:
     def json_file(self, name: str) -> dict[str, Any]:
         if not (data := self.side_file(name)):
             return {}
-        url = self.sources[int(self.side_files[name].pieces.source[0])].url
-        return parse_json(data, dict[str, Any], url)
+        return parse_json(data, dict[str, Any], self.url_of_side_file(name))
+
+    def url_of_side_file(self, name: str) -> str:
+        """An empty file has no source, and gets the checkpoint's URL."""
+        content = self.side_files[name]
+        return self.sources[int(content.pieces.source[0])].url if content.size else self.url
 
     def with_json_file(self, name: str, document: dict[str, Any]) -> "Checkpoint":
         text = self.literal(name, json.dumps(document, indent=2).encode() + b"\n")

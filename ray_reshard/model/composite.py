@@ -1,6 +1,5 @@
 """The parts of a model: one taken alone, a text model put back, and a head exchanged."""
 
-import logging
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -23,8 +22,6 @@ from ray_reshard.model.table import LABEL_KEYS, TIE, Submodel, find_type
 from ray_reshard.ops.changes import renamed, without
 from ray_reshard.ops.config import is_described_as_quantised, unquantised, with_config
 from ray_reshard.sharding.scales import quantization_settings
-
-log = logging.getLogger(__name__)
 
 _ROPE = ("rope_parameters", "rope_scaling")
 _SHARED = ("dtype", "torch_dtype", "quantization_config", "transformers_version")

@@ -248,16 +248,15 @@ def required_family(
     """`otherwise` says what works without one, for those that know."""
     if family := family_of(config):
         return family
-    kind = (config or {}).get("model_type")
-    cause = "no model_type in its config.json" if kind is None else f"model_type {kind!r}"
-    way = "Give the model's own --config, or a --model that 'ray-reshard models' lists."
-    names = alike()
     if config is None:
         raise error(
             f"{needed_by} needs the model's family, but {url} has no config.json. Give --config "
             f"with the base model's folder. {otherwise}".rstrip()
         )
-    if names:
+    kind = config.get("model_type")
+    cause = "no model_type in its config.json" if kind is None else f"model_type {kind!r}"
+    way = "Give the model's own --config, or a --model that 'ray-reshard models' lists."
+    if names := alike():
         way = (
             f"Its tensors are those of {' and of '.join(names)}: if it also computes the same, "
             f"give --model {names[0]}."

@@ -1,6 +1,5 @@
 """Bringing a trainer's state to the form in which a model is saved."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
@@ -33,8 +32,6 @@ from ray_reshard.ops.apply import apply
 from ray_reshard.ops.changes import renamed, without
 from ray_reshard.ops.spec import Tie
 from ray_reshard.ops.vocabulary import with_vocabulary, without_padding
-
-log = logging.getLogger(__name__)
 
 
 def as_whole_model(weights: Weights, *, with_state: bool) -> Weights:

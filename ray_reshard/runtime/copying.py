@@ -1,6 +1,5 @@
 """Running the tasks of a plan, and keeping what they report."""
 
-import logging
 from collections.abc import Collection, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -27,8 +26,6 @@ from ray_reshard.storage.store import Store, Upload
 if TYPE_CHECKING:
     from ray_reshard.runtime.part_copies import PartCopies
     from ray_reshard.storage.s3 import S3Store
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)

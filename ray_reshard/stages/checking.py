@@ -31,7 +31,8 @@ def checked(weights: Weights, request: Request) -> Weights:
         weights = weights.holding(with_true_dtype(weights.checkpoint))
     require_model(weights, request, warn=True)
     if request.writer.takes_model and not request.writer.trains:
-        weights = _advising(with_serving_keys(weights), request)
+        weights = with_serving_keys(weights)
+        weights = weights if request.writer.encodes else _advising(weights)
     if request.options.names:
         return _as_live_model(weights)
     if weights.model and request.writer.maps_blocks:
@@ -39,7 +40,7 @@ def checked(weights: Weights, request: Request) -> Weights:
     return weights
 
 
-def _advising(weights: Weights, request: Request) -> Weights:
+def _advising(weights: Weights) -> Weights:
     """A language model cannot be used without its config and its tokenizer."""
     checkpoint = weights.checkpoint
     if checkpoint.config is None:
@@ -47,8 +48,6 @@ def _advising(weights: Weights, request: Request) -> Weights:
     elif weights.model and not any(map(is_tokenizer_file, checkpoint.side_files)):
         lacking = "tokenizer"
     else:
-        return weights
-    if request.writer.encodes:
         return weights
     way = "run again with --config BASE_MODEL --overwrite"
     return weights.holding(checkpoint.advising(f"The folder has no {lacking}. To add it, {way}."))

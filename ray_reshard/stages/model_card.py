@@ -39,7 +39,9 @@ def with_model_card(checkpoint: Checkpoint, inputs: Inputs, options: Options) ->
     except DamagedCheckpointError as error:
         log.warning("The model card is copied as it is, and describes the source. %s", error)
         return checkpoint
-    relation, bases = _lineage(inputs, options, _url_of_card(checkpoint), _bases_in(settings))
+    relation, bases = _lineage(
+        inputs, options, checkpoint.url_of_side_file(CARD), _bases_in(settings)
+    )
     settings = {key: value for key, value in settings.items() if key not in _OF_THE_SOURCE}
     if bases:
         settings["base_model"] = bases if len(bases) > 1 else bases[0]
@@ -56,7 +58,7 @@ def with_model_card(checkpoint: Checkpoint, inputs: Inputs, options: Options) ->
 
 def _parts(checkpoint: Checkpoint) -> tuple[dict[str, Any], str]:
     """Return the card's metadata and the text that follows it."""
-    data, url = checkpoint.side_file(CARD), _url_of_card(checkpoint)
+    data, url = checkpoint.side_file(CARD), checkpoint.url_of_side_file(CARD)
     if b"\0" in data:
         raise DamagedCheckpointError(f"{url} is not in UTF-8, which the Hub needs.")
     text = data.decode("utf-8-sig", errors="surrogateescape")
@@ -66,11 +68,6 @@ def _parts(checkpoint: Checkpoint) -> tuple[dict[str, Any], str]:
     if not isinstance(settings, dict | None):
         raise DamagedCheckpointError(f"The metadata of {url} is no mapping.")
     return settings or {}, text[match.end() :]
-
-
-def _url_of_card(checkpoint: Checkpoint) -> str:
-    card = checkpoint.side_files[CARD]
-    return checkpoint.sources[int(card.pieces.source[0])].url if card.size else checkpoint.url
 
 
 def _bases_in(settings: dict[str, Any]) -> list[object]:

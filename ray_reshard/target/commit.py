@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable, Collection, Generator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -191,10 +191,10 @@ class Transfer:
         with self._stages("compare"):
             self._compare(earlier)
         with self._stages("write"):
-            # This refuses too little memory, and so comes before anything is written.
-            copying = None if self._work.encoded else self._copying()
+            if not self._work.encoded:
+                _ = self._copying  # It refuses too little memory, before anything is written.
             run = self._begin() if earlier is None else self._take_up(earlier.run)
-            run = self._write(run, copying, is_recorded=earlier is not None)
+            run = self._write(run, is_recorded=earlier is not None)
         with self._stages("commit"):
             table = checksums.encode(self._planner.segments, self._entries)
             if run.kept and (before := target.store.stat(target.url_of(CHECKSUMS))):
@@ -250,7 +250,7 @@ class Transfer:
         log.info("Resuming %s after %d tasks.", target.url, len(self._entries))
         return replace(run, receipt=self._work.run.receipt)
 
-    def _write(self, run: RunRecord, copying: Copying | None, *, is_recorded: bool) -> RunRecord:
+    def _write(self, run: RunRecord, *, is_recorded: bool) -> RunRecord:
         """Return the run with the entries that are in no batch, once every part is durable."""
         target, claim = self._target, self._claim
         if encoded := self._work.encoded:
@@ -259,7 +259,7 @@ class Transfer:
                 target, run, self._entries, self._resources, self._totals, **options
             )
         else:
-            tasks = self._copy(run, copying or self._copying())
+            tasks = self._copy(run)
         journal = Journal(target, run, claim, is_recorded=is_recorded)
         try:
             with closing(tasks):
@@ -285,14 +285,14 @@ class Transfer:
         self._batches += journal.batches
         return replace(run, entries=[*run.entries, *last])
 
+    @cached_property
     def _copying(self) -> Copying:
+        """An encoded run has its planner, and so may ask, only once its objects are written."""
         copying = Copying(self._planner, self._target.store, self._resources)
         copying.totals = self._totals
         return copying
 
-    def _copy(
-        self, run: RunRecord, copying: Copying, written: int = 0
-    ) -> Generator[JournalEntry, None, None]:
+    def _copy(self, run: RunRecord, written: int = 0) -> Generator[JournalEntry, None, None]:
         """Run the planner's tasks, but for those done and for the first files if `written`."""
         parts = self._planner.parts
         done = {(file, part) for entry in self._entries for file, part, _ in entry.parts}
@@ -301,7 +301,7 @@ class Transfer:
             zip(file_of(of_written.start).tolist(), of_written.number.tolist(), strict=True)
         )
         uploads, url = staging.uploads_of(self._target, run), self._work.checkpoint.url
-        return copying.run(uploads, done, url, check_finite=FINITE in self._checks)
+        return self._copying.run(uploads, done, url, check_finite=FINITE in self._checks)
 
     def _finish_encoding(self, encoded: "EncodedRun", run: RunRecord) -> RunRecord:
         """Write the files that follow the objects, and return the run with every file's size.
@@ -317,7 +317,7 @@ class Transfer:
             if content == run.follows:
                 raise AlreadyAddedError
             encoded.encoding.require_next(run.follows, content)
-        entries = list(self._copy(run, self._copying(), written))
+        entries = list(self._copy(run, written))
         self._entries += entries
         if not run.is_committing:
             for upload in staging.uploads_of(target, run)[written:]:

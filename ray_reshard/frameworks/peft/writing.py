@@ -1,7 +1,6 @@
 """--to peft: only what was trained, as `PeftModel.from_pretrained` loads it."""
 
 import json
-import logging
 from dataclasses import replace
 from typing import Any
 
@@ -24,8 +23,6 @@ from ray_reshard.frameworks.framework import Request
 from ray_reshard.model.bind import Weights
 from ray_reshard.ops.changes import without
 from ray_reshard.sharding.arrangement import Arrangement
-
-log = logging.getLogger(__name__)
 
 
 def exported(weights: Weights, request: Request) -> Weights:
